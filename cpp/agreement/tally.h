@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "agreement/ticket.h"
+
+namespace perseus {
+
+// Counts tickets by key, and queues a key as ready when all voters have handed one in. The voters
+// are the ranks of a host, or the hosts of the job.
+//
+// It is a view of zeroed memory with no pointers in it, so that processes can share it; the caller
+// does the locking. Rows are reused newest first, so names that never repeat cost no memory.
+class Tally {
+ public:
+  static size_t bytes_needed(int voters);
+
+  Tally(std::byte* memory, int voters);
+
+  void add(const Ticket& ticket);
+
+  bool has_ready() const { return header_.first_ready != kNone; }
+
+  // Appends the ready tickets to `out`, in the order in which they became ready.
+  void take_ready(std::vector<Ticket>& out);
+
+ private:
+  using Index = uint32_t;
+  static constexpr Index kNone = 0;
+  static constexpr size_t kChains = 1 << 14;
+
+  struct Row {
+    Ticket ticket;
+    int votes;
+    Index next;  // in its hash chain, the ready queue or the free list
+  };
+
+  struct Header {
+    Index first_ready;
+    Index last_ready;
+    Index first_free;
+    Index highest_used;
+    Index chains[kChains];
+  };
+
+  Index allocate(const Ticket& ticket);
+  void make_ready(Index index);
+
+  Header& header_;
+  Row* rows_;
+  int voters_;
+};
+
+}  // namespace perseus

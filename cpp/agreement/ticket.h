@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace perseus {
+
+// The most operations that one rank may have waiting for agreement.
+constexpr size_t kMostPending = 1 << 16;
+
+// All that agreement knows of an operation. Names and shapes never travel unless ranks disagree.
+struct Ticket {
+  enum Flag : uint64_t {
+    kMismatch = 1 << 0,    // signatures differed
+    kWithdrawn = 1 << 1,   // some rank called the operation off
+    kImmediate = 1 << 2,   // needs nobody else's consent
+    kSupersedes = 1 << 3,  // the signature is a version: only tickets of the newest one count
+    kEndOfBatch = 1 << 4,  // set in the log, on the last decision of a batch
+  };
+
+  // The engine's own events have keys that no name hashes to.
+  enum Event : uint64_t { kStandstill, kLeave, kDrained, kEventCount };
+
+  uint64_t key;        // hash of the name
+  uint64_t signature;  // hash of everything that must be equal on all ranks
+  uint64_t flags;
+};
+
+}  // namespace perseus

@@ -1,0 +1,30 @@
+#include "bindings/python_transport.h"
+
+namespace py = pybind11;
+
+namespace perseus {
+namespace {
+
+py::list to_python(const std::vector<Transfer>& transfers) {
+  py::list list;
+  for (const Transfer& each : transfers) {
+    list.append(py::make_tuple(each.peer, each.offset, each.bytes));
+  }
+  return list;
+}
+
+}  // namespace
+
+PythonTransport::PythonTransport(py::object adapter)
+    : adapter_(std::move(adapter)), buffer_(py::buffer(adapter_.attr("buffer")).request(true)) {}
+
+void PythonTransport::exchange(const std::vector<Transfer>& sends,
+                               const std::vector<Transfer>& receives) {
+  call_python([&] { adapter_.attr("exchange")(to_python(sends), to_python(receives)); });
+}
+
+void PythonTransport::abort() {
+  call_python([&] { adapter_.attr("abort")(); });
+}
+
+}  // namespace perseus

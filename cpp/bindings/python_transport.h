@@ -1,0 +1,36 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "transport/transport.h"
+
+namespace perseus {
+
+// A Transport that calls a Python adapter, as perseus/job/transport.py describes it.
+// Created and destroyed with the GIL held; its methods take the GIL themselves.
+class PythonTransport : public Transport {
+ public:
+  explicit PythonTransport(pybind11::object adapter);
+
+  std::byte* buffer() override { return static_cast<std::byte*>(buffer_.ptr); }
+  size_t capacity() const override { return buffer_.size * buffer_.itemsize; }
+  void exchange(const std::vector<Transfer>& sends, const std::vector<Transfer>& receives) override;
+  void abort() override;
+
+ private:
+  pybind11::object adapter_;
+  pybind11::buffer_info buffer_;
+};
+
+// Runs `call` with the GIL held. A Python exception becomes one that needs no GIL.
+template <typename Call>
+auto call_python(Call call) {
+  pybind11::gil_scoped_acquire gil;
+  try {
+    return call();
+  } catch (const pybind11::error_already_set& error) {
+    throw std::runtime_error(pybind11::str(error.value()));
+  }
+}
+
+}  // namespace perseus

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "collectives/payload.h"
+#include "collectives/reduction.h"
+#include "transport/shared_slots.h"
+
+namespace perseus {
+
+// Collectives among the ranks of one host, through shared memory, one slot-sized chunk at a time.
+class HostGroup {
+ public:
+  // The middle of a two-level allreduce: the first `carriers` ranks of each host own a slice of
+  // every chunk, and reduce it in place with their counterparts on the other hosts.
+  struct Bridge {
+    int carriers;
+    std::function<void(Segment& slice, DType type, size_t chunk, bool is_scaled)> reduce;
+  };
+
+  explicit HostGroup(SharedSlots slots);
+
+  void allreduce(const Payload& payload, const Reduction& reduction,
+                 const Bridge* bridge = nullptr);
+
+  // Rank i of the host owns blocks[i]; afterwards every rank has them all.
+  void share(const std::vector<Payload>& blocks);
+
+ private:
+  void reduce_whole(const Payload& payload, Range chunk, const Codec& codec);
+  bool reduce_in_slices(const Payload& payload, Range chunk, const Codec& codec,
+                        const Bridge* bridge);
+  bool reduce_own_slice(Range slice, size_t chunk, const Codec& codec, const Bridge* bridge);
+  const std::byte** incoming_at(size_t offset);
+
+  SharedSlots slots_;
+  Backoff backoff_;
+  std::vector<const std::byte*> sources_;
+  std::vector<std::byte> partial_;
+};
+
+}  // namespace perseus

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+#include "kernels/combine.h"
+
+namespace perseus {
+
+// A dense run of elements, usually one tensor. `in` may equal `out`.
+struct Segment {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;
+  size_t count = 0;
+  // Filled in by a payload that checks.
+  bool in_is_finite = true;
+  bool out_is_finite = true;
+};
+
+struct Range {
+  size_t first;
+  size_t count;
+};
+
+// Part `index` of `count` elements cut into `parts`, at cache-line boundaries for any type.
+Range slice_of(size_t count, int parts, int index);
+
+// Segments seen as one array. This is all there is to tensor fusion: collectives pack a range
+// straight from the tensors into their own buffers, so there is no fusion buffer in between.
+class Payload {
+ public:
+  explicit Payload(bool check_finite = false) : check_finite_(check_finite) {}
+
+  void add(Segment& segment);
+  void add(const Payload& other);
+  size_t count() const { return ends_.empty() ? 0 : ends_.back(); }
+
+  // Converts the inputs in `range` into `buffer`.
+  void pack(Range range, const Recipe& recipe, std::byte* buffer) const;
+  // Combines buffers, which each hold `range`, into the outputs. Moves `buffers` along.
+  void unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count) const;
+  void unpack(Range range, const Recipe& recipe, const std::byte* buffer) const {
+    unpack(range, recipe, &buffer, 1);
+  }
+
+  // For payloads of plain bytes, which live in the outputs alone.
+  void read(Range range, std::byte* buffer) const;
+  void write(Range range, const std::byte* buffer) const;
+
+  // What is left of the payload from `first` on, up to `limit` elements.
+  Range window(size_t first, size_t limit) const {
+    return {first, first < count() ? std::min(limit, count() - first) : 0};
+  }
+
+ private:
+  template <typename Visit>
+  void for_each(Range range, Visit visit) const;
+
+  bool check_finite_;
+  std::vector<Segment*> segments_;
+  std::vector<size_t> ends_;
+};
+
+}  // namespace perseus

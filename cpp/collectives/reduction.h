@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "kernels/combine.h"
+
+namespace perseus {
+
+// Sums of FP32 values that travel in 16 bits, multiplied by `scale` against underflow.
+struct Compression {
+  DType wire;
+  double scale;
+};
+
+// What an allreduce computes over one group of ranks.
+struct Reduction {
+  DType type;
+  ReduceOp op = ReduceOp::Sum;
+  double prescale = 1;
+  Scale postscale = {};
+  std::optional<Compression> compression = {};
+  uint64_t identity = 0;  // the same on all ranks and in every step; keys the Backoff
+};
+
+// The three kernel calls of a reduction: tensor to wire, wires to result, result to tensor.
+struct Codec {
+  Recipe pack;
+  Recipe reduce;
+  Recipe unpack;
+  bool lossy;  // a result that is not finite may then be an overflow of the wire format
+
+  static Codec exact(const Reduction& reduction);
+  static Codec compressed(const Reduction& reduction);
+
+  size_t wire_size() const { return size_of(pack.to); }
+};
+
+// Sends each piece of a reduction compressed where that is asked for, and again in full if the
+// compressed sum was not finite. The originals are intact until a sum is accepted, and all ranks
+// see the same sum, so they take the same turn with no further agreement. A piece that keeps
+// overflowing skips the first attempt for ever longer.
+class Backoff {
+ public:
+  // attempt(codec) reduces the piece, or returns false and leaves it alone if a lossy sum
+  // overflows.
+  template <typename Attempt>
+  void reduce(const Reduction& reduction, size_t piece, Attempt attempt) {
+    if (reduction.compression) {
+      const Key key{reduction.identity, piece};
+      if (should_compress(key)) {
+        const bool fitted = attempt(Codec::compressed(reduction));
+        record(key, fitted);
+        if (fitted) return;
+      }
+    }
+    attempt(Codec::exact(reduction));
+  }
+
+ private:
+  using Key = std::pair<uint64_t, size_t>;
+  struct History {
+    unsigned overflows_in_a_row = 0;
+    unsigned turns_to_skip = 0;
+  };
+
+  bool should_compress(const Key& key);
+  void record(const Key& key, bool fitted);
+
+  std::map<Key, History> troubled_;
+};
+
+}  // namespace perseus

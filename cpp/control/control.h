@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "agreement/board.h"
+#include "control/link.h"
+#include "support/mapping.h"
+
+namespace perseus {
+
+// A rank's thread on the control channel: a tree of links from each rank to its host's leader, and
+// from each leader to rank 0. Heartbeats and failures cross every link. Between hosts the links
+// also carry agreement: leaders report what their boards have ready, and rank 0 tallies the hosts.
+class Control {
+ public:
+  struct Hooks {
+    // Called once, on this thread, after the failure has been passed on.
+    std::function<void()> on_failure;
+    // Rank 0 holds decisions back while its lanes are full, so that they fuse.
+    std::function<bool()> lanes_are_full;
+  };
+
+  Control(const Topology& topology, std::vector<Link> links, Board& board, Health& health,
+          Duration timeout, Hooks hooks);
+  // Sends what is left, and closes the links.
+  ~Control();
+
+  // Has the thread look at the health and the lanes again.
+  void wake() const;
+
+ private:
+  void run();
+  void serve();
+  void wait_for_events(Duration limit);
+  void receive(Link& link);
+  void beat();
+  bool report_ready();
+  void decide();
+  void send_between_hosts(Frame::Type type, const std::vector<Ticket>& tickets);
+  bool is_remote(const Link& link) const;
+
+  const Topology& topology_;
+  std::vector<Link> links_;
+  Board& board_;
+  Health& health_;
+  Duration timeout_;
+  Duration beat_interval_;
+  Hooks hooks_;
+  bool relays_;  // this rank is a leader, and there are other hosts
+  std::unique_ptr<Mapping> host_tally_memory_;
+  std::optional<Tally> host_tally_;  // on rank 0 only
+  Descriptor wake_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+}  // namespace perseus

@@ -1,0 +1,66 @@
+#include "control/frames.h"
+
+#include <cstring>
+
+#include "support/serial.h"
+
+namespace perseus {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+
+constexpr size_t kHeaderBytes = 2 * sizeof(uint32_t);
+
+bool carries_tickets(uint32_t type) { return type == Frame::kReady || type == Frame::kDecided; }
+
+bool is_valid(uint32_t type, size_t length) {
+  if (length > Frame::kLargestBody) return false;
+  if (carries_tickets(type)) return length > 0 && length % sizeof(Ticket) == 0;
+  return type == Frame::kFailure || (type == Frame::kHeartbeat && length == 0);
+}
+
+}  // namespace
+
+std::string encode(const Frame& frame) {
+  const std::string_view body =
+      carries_tickets(frame.type)
+          ? std::string_view(reinterpret_cast<const char*>(frame.tickets.data()),
+                             frame.tickets.size() * sizeof(Ticket))
+          : std::string_view(frame.text).substr(0, Frame::kLargestBody);
+  Writer header;
+  header.number<uint32_t>(frame.type);
+  header.number(static_cast<uint32_t>(body.size()));
+  return std::string(header.bytes()).append(body);
+}
+
+void FrameParser::feed(std::string_view bytes) {
+  buffer_.erase(0, consumed_);
+  consumed_ = 0;
+  buffer_.append(bytes);
+}
+
+std::optional<Frame> FrameParser::next() {
+  const std::string_view rest = std::string_view(buffer_).substr(consumed_);
+  if (rest.size() < kHeaderBytes) return std::nullopt;
+  Reader header(rest);
+  const auto type = header.number<uint32_t>();
+  const size_t length = header.number<uint32_t>();
+  if (!is_valid(type, length)) {
+    throw BadFrame("a control message of type " + std::to_string(type) + " and " +
+                   std::to_string(length) + " bytes");
+  }
+  if (rest.size() < kHeaderBytes + length) return std::nullopt;
+  consumed_ += kHeaderBytes + length;
+
+  const std::string_view body = rest.substr(kHeaderBytes, length);
+  Frame frame{static_cast<Frame::Type>(type)};
+  if (carries_tickets(type)) {
+    frame.tickets.resize(length / sizeof(Ticket));
+    std::memcpy(frame.tickets.data(), body.data(), length);
+  } else {
+    frame.text = body;
+  }
+  return frame;
+}
+
+}  // namespace perseus

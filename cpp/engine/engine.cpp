@@ -1,0 +1,209 @@
+#include "engine/engine.h"
+
+#include "engine/execute.h"
+#include "engine/fusion.h"
+#include "engine/mismatch.h"
+#include "support/threads.h"
+
+namespace perseus {
+namespace {
+
+constexpr Duration kUntilRung = std::chrono::hours(1);
+
+using Operations = std::vector<OperationPtr>;
+
+std::exception_ptr explain(Lane& lane, const Operations& operations) {
+  return std::make_exception_ptr(MismatchError(explain_mismatch(lane, *operations.front())));
+}
+
+}  // namespace
+
+Engine::Engine(Topology topology, const Options& options, Wiring wiring)
+    : topology_(std::move(topology)),
+      options_(options),
+      layout_(topology_, options),
+      callers_work_(topology_.host_count() == 1),
+      memory_(std::move(wiring.memory)),
+      board_(memory_->data(), topology_, wiring.wake_fd, layout_.spin, health_),
+      tasks_(options.lanes, layout_.concurrency) {
+  for (int lane = 0; lane < options.lanes; ++lane) {
+    const SharedSlots slots(memory_->data() + layout_.board_bytes + lane * layout_.lane_bytes,
+                            topology_.local_rank(), topology_.local_size(), layout_.slot_bytes,
+                            layout_.spin, health_);
+    lanes_.emplace_back(topology_, slots, callers_work_ ? nullptr : wiring.transports.at(lane),
+                        options.two_level);
+  }
+  std::vector<Link> links;
+  for (const auto& [rank, fd] : wiring.links) links.emplace_back(rank, fd);
+  const auto lanes_are_full = [this] {
+    Lock lock(mutex_, std::try_to_lock);  // the holder may be waiting for a dead rank
+    return lock && (decisions_held_ = tasks_.is_full());
+  };
+  control_ =
+      std::make_unique<Control>(topology_, std::move(links), board_, health_, options.timeout,
+                                Control::Hooks{[this] { on_failure(); }, lanes_are_full});
+  for (int i = 0; i < layout_.concurrency; ++i) {
+    workers_.push_back(start_thread("perseus-worker", [this] { work(); }));
+  }
+}
+
+Engine::~Engine() { shutdown(); }
+
+OperationPtr Engine::submit(Request request, bool will_wait) {
+  Lock lock(mutex_);
+  const uint64_t index = request.name.empty() ? ++unnamed_count_ : 0;
+  auto operation = std::make_shared<Operation>(std::move(request), index);
+  if (closed_) {
+    operation->fail(closed_);
+    return operation;
+  }
+  if (undecided_.size() >= kMostPending) {
+    throw std::invalid_argument("more than " + std::to_string(kMostPending) +
+                                " operations are waiting for the other ranks");
+  }
+  const auto [entry, is_new] = undecided_.try_emplace(operation->ticket.key, operation);
+  if (!is_new) {
+    if (!entry->second->has_no_caller) {
+      throw std::invalid_argument("the name " + operation->label() +
+                                  " belongs to an operation that is still in flight");
+    }
+    // The tally takes one ticket a key from each rank, so this one waits its turn.
+    Operation* last = entry->second.get();
+    while (last->successor) last = last->successor.get();
+    last->successor = operation;
+    return operation;
+  }
+  // Until wait() takes over, so that this rank's own worker is not woken for it.
+  const bool attends = will_wait && callers_work_;
+  if (attends) board_.seat().attending.fetch_add(1);
+  operation->is_attended = attends;
+  post(&operation->ticket, 1, attends);
+  return operation;
+}
+
+void Engine::post(const Ticket* tickets, size_t count, bool cut) {
+  try {
+    board_.post(tickets, count, cut);
+  } catch (const std::exception& error) {
+    fail_from(error);
+  }
+}
+
+void Engine::work() {
+  Bell& bell = board_.seat().workers;
+  for (bool lingered = false;;) {
+    const uint32_t seen = bell.peek();
+    Duration nap = kUntilRung;
+    {
+      Lock lock(mutex_);
+      if (stopping_) return;
+      const bool would_cut = has_work() && !tasks_.has_waiting() && !board_.has_unread();
+      if (would_cut && !lingered) {
+        nap = layout_.linger;
+      } else if (run_one_task(lock)) {
+        lingered = false;
+        continue;
+      }
+    }
+    lingered = nap != kUntilRung;
+    bell.wait(seen, Duration::zero(), nap);
+  }
+}
+
+bool Engine::has_work() const {
+  if (health_.failed() || !tasks_.has_capacity()) return false;
+  return tasks_.can_start() || board_.has_unread() || (board_.can_cut() && !tasks_.has_waiting());
+}
+
+void Engine::wake_worker_if_needed() {
+  if (has_work()) board_.seat().workers.ring(1);
+}
+
+// Batches are cut only when a lane could start on one: while lanes are busy, operations gather.
+bool Engine::run_one_task(Lock& lock) {
+  try {
+    while (has_work() && !tasks_.can_start() && board_.read_batch(batch_)) schedule(batch_);
+  } catch (const std::exception& error) {
+    fail_from(error);
+  }
+  auto task = tasks_.start();
+  if (!task) return false;
+  wake_worker_if_needed();
+  run(*task, lock);
+  return true;
+}
+
+void Engine::schedule(const std::vector<Ticket>& batch) {
+  ++batches_read_;
+  last_batch_at_ = Clock::now();
+  stuck_ = false;
+  Operations agreed;
+  bool standstill = false;
+  for (const Ticket& ticket : batch) {
+    if (ticket.key == Ticket::kDrained) all_drained_ = true;
+    if (closed_) continue;
+    if (ticket.key == Ticket::kStandstill) {
+      standstill = true;
+    } else if (ticket.key == Ticket::kLeave) {
+      left_in_order_ = true;
+      close(std::make_exception_ptr(ShutdownError(
+          topology_.who(static_cast<int>(ticket.signature)) + " has shut down or exited")));
+    } else {
+      stall_reported_ = false;
+      OperationPtr operation = take_decided(ticket.key);
+      if (ticket.flags & Ticket::kWithdrawn) {
+        operation->finish(Operation::State::Withdrawn);
+      } else if (ticket.flags & Ticket::kMismatch) {
+        tasks_.push({{std::move(operation)}, explain});
+      } else if (operation->request.kind == Kind::Barrier) {
+        operation->finish(Operation::State::Done);
+      } else {
+        agreed.push_back(std::move(operation));
+      }
+    }
+  }
+  for (Operations& group : fuse(std::move(agreed), options_.fusion_bytes)) {
+    tasks_.push({std::move(group), [this](Lane& lane, const Operations& operations) {
+                   execute(topology_, lane, operations);
+                   return std::exception_ptr();
+                 }});
+  }
+  if (standstill && !closed_) schedule_standstill();
+  report_if_drained();
+  board_.seat().callers.ring();
+}
+
+OperationPtr Engine::take_decided(uint64_t key) {
+  const auto entry = undecided_.find(key);
+  if (entry == undecided_.end()) throw JobError("an operation was agreed on that was never posted");
+  OperationPtr operation = std::move(entry->second);
+  if (operation->successor) {
+    entry->second = std::move(operation->successor);
+    post(&entry->second->ticket, 1);
+  } else {
+    undecided_.erase(entry);
+  }
+  return operation;
+}
+
+void Engine::run(Task& task, Lock& lock) {
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    error = task.run(lanes_[task.lane], task.operations);
+  } catch (const std::exception& fault) {
+    await_diagnosis();
+    fail_from(fault);
+    error = std::make_exception_ptr(JobError(health_.cause()));
+  }
+  lock.lock();
+  tasks_.finish(task);
+  for (const OperationPtr& operation : task.operations) {
+    error ? operation->fail(error) : operation->finish(Operation::State::Done);
+  }
+  if (std::exchange(decisions_held_, false)) control_->wake();
+  report_if_drained();
+  board_.seat().callers.ring();
+}
+
+}  // namespace perseus

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <deque>
+#include <list>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include "agreement/board.h"
+#include "control/control.h"
+#include "engine/options.h"
+#include "engine/standstill.h"
+#include "engine/task.h"
+
+namespace perseus {
+
+struct WaitOptions {
+  // For a backward pass. Gradient operations are withdrawn, on all ranks, when all ranks are stuck
+  // or this one has waited for `patience`.
+  bool can_give_way = false;
+  Duration patience = Duration::max();
+  // Called now and then with no lock held. It may throw; the operation then stays in flight.
+  std::function<void()> interrupt = {};
+};
+
+// One rank of a job. Requests are agreed on with the other ranks, fused, and run on lanes, by
+// worker threads or, on a single host, by a caller who is waiting anyway. Any thread may call.
+class Engine {
+ public:
+  Engine(Topology topology, const Options& options, Wiring wiring);
+  ~Engine();
+
+  // Throws std::invalid_argument if the name is in use. A caller who will wait at once says so.
+  OperationPtr submit(Request request, bool will_wait = false);
+
+  // Returns when the operation is done or withdrawn, and throws if it failed.
+  void wait(const OperationPtr& operation, const WaitOptions& options = {});
+
+  // Ends the job for all ranks: what has been agreed on is completed, and the rest fails with an
+  // error that names this rank. Afterwards no request's memory is touched.
+  void shutdown();
+
+  // Whether the job ended by a fault, not by a shutdown.
+  bool is_broken();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Waiter {
+    const Operation* operation;
+    const WaitOptions* options;
+    Clock::time_point since;
+    Clock::time_point next_plea = {};
+  };
+
+  // In engine.cpp: from a request to its result.
+  void work();
+  bool has_work() const;
+  bool run_one_task(Lock& lock);
+  void schedule(const std::vector<Ticket>& batch);
+  OperationPtr take_decided(uint64_t key);
+  void run(Task& task, Lock& lock);
+  void post(const Ticket* tickets, size_t count, bool cut = true);
+  void wake_worker_if_needed();
+
+  // In engine_waiting.cpp: callers, and ranks that wait for different things.
+  bool attend(Operation& operation, Waiter& waiter, Lock& lock);
+  void note_blocked(Waiter& waiter, Duration quiet);
+  void schedule_standstill();
+  void carry_out(const Verdict& verdict);
+
+  // In engine_ending.cpp.
+  void close(std::exception_ptr cause);
+  void report_if_drained();
+  void await_diagnosis() const;
+  void fail_from(const std::exception& error);
+  void on_failure();
+
+  const Topology topology_;
+  const Options options_;
+  const Layout layout_;
+  const bool callers_work_;  // a caller inside a transport could not be interrupted
+  Health health_;
+  std::shared_ptr<Mapping> memory_;
+  Board board_;
+  std::deque<Lane> lanes_;
+
+  std::mutex mutex_;  // guards what follows, and the reading of the board's log
+  std::unordered_map<uint64_t, OperationPtr> undecided_;
+  TaskQueue tasks_;
+  std::list<Waiter> waiters_;
+  std::vector<Ticket> batch_;
+  uint64_t unnamed_count_ = 0;
+  uint64_t batches_read_ = 0;
+  uint64_t blocked_at_ = 0;  // batches_read_ + 1 when this rank last said that it is blocked
+  Clock::time_point last_batch_at_;
+  bool stuck_ = false;  // the last standstill found no way out
+  bool stall_reported_ = false;
+  bool decisions_held_ = false;
+
+  std::exception_ptr closed_;  // why no operation is accepted any more
+  bool left_in_order_ = false;
+  bool drained_ = false;
+  bool all_drained_ = false;
+  bool stopping_ = false;
+
+  std::mutex shutdown_mutex_;
+  std::unique_ptr<Control> control_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace perseus

@@ -1,0 +1,86 @@
+#include "engine/engine.h"
+
+// A shutdown is an event in the log, so all ranks agree on which operations came before it. Those
+// are completed, and the leaving rank stays until every rank has said that it is done with them.
+// After that, nobody minds a link that closes.
+
+namespace perseus {
+namespace {
+
+// How long a broken transport waits for the control channel to name the rank at fault.
+constexpr Duration kDiagnosisTime = std::chrono::seconds(1);
+
+}  // namespace
+
+void Engine::shutdown() {
+  std::lock_guard one_at_a_time(shutdown_mutex_);
+  Lock lock(mutex_);
+  if (stopping_) return;
+  if (!closed_) {
+    const Ticket leave{Ticket::kLeave, static_cast<uint64_t>(topology_.rank()), Ticket::kImmediate};
+    post(&leave, 1);
+  }
+  Bell& bell = board_.seat().callers;
+  while (!(closed_ && tasks_.is_idle() && (all_drained_ || health_.failed()))) {
+    const uint32_t seen = bell.peek();
+    lock.unlock();
+    bell.wait(seen, Duration::zero(), kWatchInterval);
+    lock.lock();
+  }
+  stopping_ = true;
+  board_.seat().workers.ring();
+  lock.unlock();
+  for (std::thread& worker : workers_) worker.join();
+  control_.reset();
+}
+
+bool Engine::is_broken() {
+  Lock lock(mutex_);
+  return health_.failed() && !(left_in_order_ && drained_);
+}
+
+void Engine::close(std::exception_ptr cause) {
+  closed_ = std::move(cause);
+  for (auto& [key, first] : undecided_) {
+    for (Operation* each = first.get(); each; each = each->successor.get()) each->fail(closed_);
+  }
+  undecided_.clear();
+}
+
+void Engine::report_if_drained() {
+  if (!left_in_order_ || drained_ || !tasks_.is_idle() || health_.failed()) return;
+  drained_ = true;
+  const Ticket drained{Ticket::kDrained, 0, 0};
+  post(&drained, 1);
+}
+
+void Engine::await_diagnosis() const {
+  const auto deadline = Clock::now() + kDiagnosisTime;
+  while (!callers_work_ && !health_.failed() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+// The control thread tells the other ranks, and then calls on_failure().
+void Engine::fail_from(const std::exception& error) {
+  health_.fail(topology_.who(topology_.rank()) + " failed: " + error.what());
+  control_->wake();
+}
+
+// Running tasks notice the failure themselves, and fail their operations once they have let go of
+// the tensors.
+void Engine::on_failure() {
+  Lock lock(mutex_);
+  const auto error = std::make_exception_ptr(JobError(health_.cause()));
+  if (!closed_) close(error);
+  for (const Task& task : tasks_.take_waiting()) {
+    for (const OperationPtr& operation : task.operations) operation->fail(error);
+  }
+  const bool running = !tasks_.is_idle();
+  board_.seat().callers.ring();
+  lock.unlock();
+  if (!running) return;
+  for (Lane& lane : lanes_) lane.abort();
+}
+
+}  // namespace perseus

@@ -1,0 +1,45 @@
+#include "engine/fusion.h"
+
+#include <map>
+#include <tuple>
+
+namespace perseus {
+namespace {
+
+auto fusion_class(const Request& r) {
+  return std::make_tuple(r.kind, r.type, r.op, r.average, r.prescale, r.postscale, r.compress,
+                         r.compression_scale, r.check_finite, r.root);
+}
+
+size_t bytes_of(const Request& request) {
+  size_t count = 0;
+  for (const Segment& segment : request.segments) count += segment.count;
+  return count * size_of(request.type);
+}
+
+}  // namespace
+
+std::vector<std::vector<OperationPtr>> fuse(std::vector<OperationPtr> batch, size_t limit) {
+  struct Open {
+    size_t group;
+    size_t bytes;
+  };
+  std::vector<std::vector<OperationPtr>> groups;
+  std::map<decltype(fusion_class(Request{})), Open> open;
+  for (OperationPtr& operation : batch) {
+    const Request& request = operation->request;
+    size_t group = groups.size();
+    if (batch.size() > 1 && request.kind != Kind::Allgather && !request.is_gradient) {
+      const size_t bytes = bytes_of(request);
+      Open& current = open.try_emplace(fusion_class(request), Open{group, 0}).first->second;
+      if (current.bytes + bytes > limit) current = {group, 0};
+      current.bytes += bytes;
+      group = current.group;
+    }
+    if (group == groups.size()) groups.emplace_back();
+    groups[group].push_back(std::move(operation));
+  }
+  return groups;
+}
+
+}  // namespace perseus

@@ -1,0 +1,48 @@
+#include "engine/options.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "agreement/board.h"
+#include "collectives/network_group.h"
+#include "transport/shared_slots.h"
+
+namespace perseus {
+namespace {
+
+using std::chrono::microseconds;
+
+// On one host a chunk stays in the L2 cache. Between hosts it is also what goes into one exchange,
+// which has to be large; the lanes share a budget.
+constexpr size_t kCachedSlot = 128 << 10;
+constexpr size_t kCrowdedSlot = 512 << 10;
+constexpr size_t kNetworkSlotsBudget = 8 << 20;
+constexpr size_t kLargestNetworkSlot = 2 << 20;
+
+size_t knob(const char* name, size_t fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atol(v) : fallback;
+}
+
+}  // namespace
+
+Layout::Layout(const Topology& topology, const Options& options) {
+  const int ranks = topology.local_size();
+  const bool single_host = topology.host_count() == 1;
+  const bool crowded = ranks > options.cores;
+  const size_t network_slot =
+      std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kPage * kPage);
+
+  slot_bytes = !single_host ? network_slot : knob("K_SLOT", crowded ? kCrowdedSlot : kCachedSlot);
+  board_bytes = Board::bytes_needed(ranks);
+  lane_bytes = SharedSlots::bytes_needed(ranks, slot_bytes);
+  shared_bytes = board_bytes + options.lanes * lane_bytes;
+  transport_bytes = 2 * network_slot + NetworkGroup::least_capacity(topology.size());
+
+  // Copying through shared memory needs a core for each task; waiting for the network does not.
+  concurrency = single_host ? std::clamp(options.cores / ranks, 1, options.lanes) : options.lanes;
+  spin = crowded || !single_host ? Duration::zero() : microseconds(knob("K_SPIN", 500));
+  linger = microseconds(knob("K_LINGER", 200));
+}
+
+}  // namespace perseus

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "engine/operation.h"
+
+namespace perseus {
+
+// What a lane does in one go: some fused operations, or the engine's own business.
+struct Task {
+  std::vector<OperationPtr> operations;
+  // Returns the error of the operations, if any. Throwing ends the job.
+  std::function<std::exception_ptr(Lane&, const std::vector<OperationPtr>&)> run;
+  int lane = 0;
+};
+
+// Tasks in their agreed order. They go to the lanes in turn, never to whichever is idle, since all
+// ranks must make the same choice. The caller does the locking.
+class TaskQueue {
+ public:
+  // At most `concurrency` tasks run at once. Ranks may differ in that without deadlock, because the
+  // oldest task that can start always starts first.
+  TaskQueue(int lanes, int concurrency) : lane_is_busy_(lanes), concurrency_(concurrency) {}
+
+  void push(Task task);
+
+  bool can_start() const;
+  std::optional<Task> start();
+  void finish(const Task& task);
+
+  bool has_waiting() const { return !waiting_.empty(); }
+  bool has_capacity() const { return running_ < concurrency_; }
+  bool is_idle() const { return waiting_.empty() && running_ == 0; }
+  bool is_full() const { return waiting_.size() + running_ >= lane_is_busy_.size(); }
+
+  std::deque<Task> take_waiting() { return std::exchange(waiting_, {}); }
+
+ private:
+  std::deque<Task>::const_iterator first_startable() const;
+
+  std::deque<Task> waiting_;
+  std::vector<bool> lane_is_busy_;
+  int concurrency_;
+  int running_ = 0;
+  int next_lane_ = 0;
+};
+
+}  // namespace perseus

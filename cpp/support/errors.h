@@ -1,0 +1,22 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace perseus {
+
+// The job is over: a rank is gone or a transport broke. Every later operation fails too.
+struct JobError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A JobError whose cause is an orderly shutdown of some rank.
+struct ShutdownError : JobError {
+  using JobError::JobError;
+};
+
+// The ranks asked for different things. No tensor was touched and the job goes on.
+struct MismatchError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace perseus

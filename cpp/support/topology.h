@@ -1,0 +1,37 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace perseus {
+
+// Which rank runs where. A host's leader is its lowest rank; host 0 is the host of rank 0.
+class Topology {
+ public:
+  Topology(int rank, std::vector<int> host_of_rank, std::vector<std::string> host_names);
+
+  int rank() const { return rank_; }
+  int size() const { return static_cast<int>(host_of_rank_.size()); }
+  int host() const { return host_of(rank_); }
+  int host_of(int rank) const { return host_of_rank_.at(rank); }
+  int host_count() const { return static_cast<int>(ranks_on_.size()); }
+  const std::vector<int>& ranks_on(int host) const { return ranks_on_[host]; }
+  int local_rank() const { return local_rank_; }
+  int local_size() const { return static_cast<int>(ranks_on(host()).size()); }
+  int smallest_host_size() const;
+
+  // "rank 2 on host b"
+  std::string who(int rank) const;
+
+ private:
+  int rank_;
+  int local_rank_ = 0;
+  std::vector<int> host_of_rank_;
+  std::vector<std::string> host_names_;
+  std::vector<std::vector<int>> ranks_on_;
+};
+
+// "rank 3", or "ranks 0-2, 5", from ranks in rising order.
+std::string list_ranks(const std::vector<int>& ranks);
+
+}  // namespace perseus

@@ -1,0 +1,34 @@
+#include "transport/shared_slots.h"
+
+#include "support/mapping.h"
+
+namespace perseus {
+
+size_t SharedSlots::bytes_needed(int ranks, size_t slot_bytes) {
+  return kPage + round_up(2 * ranks * slot_bytes, kPage);
+}
+
+SharedSlots::SharedSlots(std::byte* memory, int rank, int ranks, size_t slot_bytes, Duration spin,
+                         const Health& health)
+    : header_(*reinterpret_cast<Header*>(memory)),
+      slots_(memory + kPage),
+      rank_(rank),
+      ranks_(ranks),
+      slot_bytes_(slot_bytes),
+      spin_(spin),
+      health_(health) {}
+
+bool SharedSlots::flip(bool ok) {
+  const uint64_t phase = phase_++;
+  auto& objection = header_.objection[phase & 1];
+  if (!ok) objection.store(phase);
+  const uint32_t seen = header_.all_arrived.peek();
+  if (header_.arrivals.fetch_add(1) + 1 == phase * ranks_) {
+    header_.all_arrived.ring();
+  } else {
+    while (!header_.all_arrived.wait(seen, spin_, kWatchInterval)) health_.check();
+  }
+  return objection.load() != phase;
+}
+
+}  // namespace perseus

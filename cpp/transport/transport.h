@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace perseus {
+
+// A range of the transport's buffer, to or from a rank of the job.
+struct Transfer {
+  int peer;
+  size_t offset;
+  size_t bytes;
+};
+
+// Moves one lane's bytes between hosts. The arithmetic stays in the core, so every transport
+// gives the same bits for every type. A transport touches only its own buffer: a transfer that a
+// failure leaves behind can never write into a tensor.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual std::byte* buffer() = 0;
+  virtual size_t capacity() const = 0;
+
+  // Runs all transfers at once and returns when they are done. There is at most one in each
+  // direction for a peer, and none is empty. Throws if a link breaks.
+  virtual void exchange(const std::vector<Transfer>& sends,
+                        const std::vector<Transfer>& receives) = 0;
+
+  // From another thread: makes the running exchange, and every later one, throw.
+  virtual void abort() = 0;
+};
+
+}  // namespace perseus
