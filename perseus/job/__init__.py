@@ -1,0 +1,1 @@
+"""Who this rank is, who the others are, and how it reaches them."""

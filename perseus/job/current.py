@@ -1,0 +1,43 @@
+"""The one job that this process belongs to."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+
+from perseus.job import startup
+from perseus.job.startup import Job
+
+_job: Job | None = None
+_lock = threading.RLock()
+
+
+def init() -> None:
+    global _job
+    with _lock:
+        if _job is None:
+            _job = startup.start(dict(os.environ))
+            # Registered last, so that it runs before whatever finalises MPI.
+            atexit.register(shutdown)
+
+
+def shutdown() -> None:
+    global _job
+    with _lock:
+        if _job is None or _job.process_id != os.getpid():
+            return
+        job, _job = _job, None
+        atexit.unregister(shutdown)
+        job.close()
+
+
+def running() -> Job | None:
+    return _job
+
+
+def job() -> Job:
+    if _job is None:
+        # Libraries catch ValueError to learn that there is no job.
+        raise ValueError("Perseus has not been initialized; call hvd.init() first")
+    return _job

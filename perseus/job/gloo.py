@@ -1,0 +1,56 @@
+"""Bytes between hosts over torch's own Gloo. No default process group is created."""
+
+from __future__ import annotations
+
+import contextlib
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from perseus.job.transport import Route, Transfers
+
+_CONNECT_TIMEOUT = timedelta(seconds=120)
+# The control channel reports lost ranks. This only ends a wait on a link that broke on its own.
+_TRANSFER_TIMEOUT = timedelta(minutes=30)
+_DATA_TAG, _UNUSED_TAG = 0, 1
+
+
+class GlooTransport:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, route: Route, capacity: int
+    ) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [
+            gloo.create_device(interface=route.interface)
+            if route.interface
+            else gloo.create_device(hostname=route.address)
+        ]
+        options._threads = 1  # sends and receives do not use Gloo's worker threads
+        options._timeout = _CONNECT_TIMEOUT
+        self._group = gloo(store, rank, size, options)
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self.buffer = np.empty(capacity, np.uint8)
+        self._bytes = torch.from_numpy(self.buffer)
+
+    def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        started = [
+            start([self._bytes[offset : offset + length]], peer, _DATA_TAG)
+            for start, transfers in ((self._group.recv, receives), (self._group.send, sends))
+            for peer, offset, length in transfers
+        ]
+        for work in started:
+            work.wait(_TRANSFER_TIMEOUT)
+
+    def abort(self) -> None:
+        # Gloo has no cancel, but one receive that times out closes all links of its group.
+        scratch = torch.empty(1, dtype=torch.uint8, device="cpu")
+        for peer in self._peers:
+            with contextlib.suppress(RuntimeError):
+                self._group.recv([scratch], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        self._group = None

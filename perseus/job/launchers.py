@@ -1,0 +1,98 @@
+"""Works out from the environment which launcher started this process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from perseus import settings
+from perseus.errors import SettingsError, StartError
+from perseus.job.rendezvous import Alone, Rendezvous
+
+DEFAULT_MASTER_PORT = 6666
+
+_MPI_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def meet(environment: Mapping[str, str]) -> Rendezvous:
+    environment = {name: text.strip() for name, text in environment.items() if text.strip()}
+    from_ddp = "RANK" in environment and "WORLD_SIZE" in environment
+    from_perseusrun = settings.RENDEZVOUS_VARIABLE in environment
+    from_mpi = any(name in environment for name in (*_MPI_SIZE_VARIABLES, "PMIX_RANK"))
+    # Without this, each task of an srun would train alone and nobody would notice.
+    from_srun = environment.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+
+    use_ddp = _read_or_none(environment, "use_ddp_launcher")
+    if use_ddp is None:
+        # torchrun may itself run under mpirun. RANK alone may be a leftover of a cluster manager.
+        by_torchrun = "TORCHELASTIC_RUN_ID" in environment
+        use_ddp = from_ddp and (by_torchrun or not (from_perseusrun or from_mpi))
+    if use_ddp and from_ddp:
+        return _through_ddp_launcher(environment)
+    if from_perseusrun:
+        from perseus.job import store
+
+        rank, size = _rank_and_size(environment, "HOROVOD_RANK", "HOROVOD_SIZE")
+        return store.through_directory(Path(environment[settings.RENDEZVOUS_VARIABLE]), rank, size)
+    if use_ddp:
+        raise SettingsError(
+            "PERSEUS_USE_DDP_LAUNCHER is 1, but RANK and WORLD_SIZE are not set: start the job "
+            "with torchrun, or unset the variable"
+        )
+    if from_mpi or from_srun:
+        return _through_mpi(environment)
+    if from_ddp and environment["WORLD_SIZE"] != "1":
+        raise SettingsError(
+            f"PERSEUS_USE_DDP_LAUNCHER is 0, but WORLD_SIZE is {environment['WORLD_SIZE']} and "
+            "there is no mpirun, so each rank would train alone: unset the variable"
+        )
+    return Alone()
+
+
+def _read_or_none(environment: Mapping[str, str], field: str) -> int | None:
+    """A bad value is reported once the ranks have met, so that all of them hear of it."""
+    try:
+        value: int | None = settings.read_one(environment, field)
+    except SettingsError:
+        return None
+    return value
+
+
+def _whole_number(environment: Mapping[str, str], name: str) -> int:
+    text = environment.get(name, "")
+    if not text.isdecimal():
+        raise SettingsError(f"{name} is {text!r}; it accepts a whole number")
+    return int(text)
+
+
+def _rank_and_size(
+    environment: Mapping[str, str], rank_name: str, size_name: str
+) -> tuple[int, int]:
+    rank, size = _whole_number(environment, rank_name), _whole_number(environment, size_name)
+    if rank >= size:
+        raise SettingsError(f"{rank_name} is {rank}; it must be below {size_name}, which is {size}")
+    return rank, size
+
+
+def _through_ddp_launcher(environment: Mapping[str, str]) -> Rendezvous:
+    from perseus.job import store
+
+    rank, size = _rank_and_size(environment, "RANK", "WORLD_SIZE")
+    if size == 1:
+        return Alone()
+    if "MASTER_ADDR" not in environment:
+        raise SettingsError("RANK and WORLD_SIZE are set, but MASTER_ADDR, rank 0's host, is not")
+    if "MASTER_PORT" in environment:
+        port = _whole_number(environment, "MASTER_PORT")
+    else:
+        port = settings.read_one(environment, "master_port") or DEFAULT_MASTER_PORT
+    return store.through_master(environment, environment["MASTER_ADDR"], port, rank, size)
+
+
+def _through_mpi(environment: Mapping[str, str]) -> Rendezvous:
+    sizes = [name for name in (*_MPI_SIZE_VARIABLES, "SLURM_STEP_NUM_TASKS") if name in environment]
+    try:
+        from perseus.job.mpi import MpiRendezvous
+    except (ImportError, RuntimeError) as error:
+        raise StartError(f"mpirun started this job, but mpi4py cannot load MPI: {error}") from error
+    return MpiRendezvous(_whole_number(environment, sizes[0]) if sizes else None)

@@ -1,0 +1,124 @@
+"""Rendezvous, and bytes between hosts, through mpi4py. Importing this module initialises MPI."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import mpi4py.run
+import numpy as np
+from mpi4py import MPI
+
+from perseus.errors import StartError
+from perseus.job.rendezvous import Rendezvous
+from perseus.job.transport import Route, Transfers, Transport
+
+# MPI's own waits spin at full speed and cannot be interrupted, so requests are polled instead.
+_TESTS_BEFORE_PAUSING = 20
+_TRANSFER_PAUSE = 0.0001
+_RENDEZVOUS_PAUSE = 0.002
+
+# Transports with requests that will never finish. MPI may still write to their buffers.
+_abandoned: list[MpiTransport] = []
+
+
+def _poll(is_done: Callable[[], bool], pause: float) -> None:
+    for tests in itertools.count():
+        if is_done():
+            return
+        if tests >= _TESTS_BEFORE_PAUSING:
+            time.sleep(pause)
+
+
+class MpiTransport:
+    def __init__(self, communicator: MPI.Comm, capacity: int, guard: Any) -> None:
+        self._communicator = communicator
+        self._guard = guard
+        self._aborted = False
+        self.buffer = np.empty(capacity, np.uint8)
+
+    def exchange(self, sends: Transfers, receives: Transfers) -> None:
+        communicator = self._communicator
+        with self._guard:
+            requests = [
+                start([self.buffer[offset : offset + length], MPI.BYTE], peer)
+                for start, transfers in (
+                    (communicator.Irecv, receives),
+                    (communicator.Isend, sends),
+                )
+                for peer, offset, length in transfers
+            ]
+
+        def is_done() -> bool:
+            if self._aborted:
+                raise RuntimeError("the transfer was aborted")
+            with self._guard:
+                return MPI.Request.Testall(requests)
+
+        _poll(is_done, _TRANSFER_PAUSE)
+
+    def abort(self) -> None:
+        self._aborted = True
+        _abandoned.append(self)
+
+    def close(self) -> None:
+        if not self._aborted and not MPI.Is_finalized():
+            self._communicator.Free()
+
+
+class MpiRendezvous(Rendezvous):
+    transport_name = "MPI"
+
+    def __init__(self, launched_size: int | None) -> None:
+        if not MPI.Is_initialized():
+            MPI.Init_thread(MPI.THREAD_MULTIPLE)
+            atexit.register(lambda: MPI.Is_finalized() or MPI.Finalize())
+        self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
+        if launched_size not in (None, self.size):
+            library = MPI.Get_library_version().split(",")[0].splitlines()[0].expandtabs(1)
+            raise StartError(
+                f"the launcher started {launched_size} ranks, but MPI counts {self.size}: mpi4py "
+                f"uses another MPI ({library}) than the launcher does. Start the job with that "
+                "MPI's mpirun, or with perseusrun"
+            )
+        self._communicator = self._duplicate(MPI.COMM_WORLD)
+
+    @staticmethod
+    def _duplicate(communicator: MPI.Comm) -> MPI.Comm:
+        """A communicator of our own keeps the user's MPI calls apart from ours."""
+        duplicate, request = communicator.Idup()
+        _poll(request.Test, _RENDEZVOUS_PAUSE)
+        return duplicate
+
+    def allgather(self, message: bytes) -> list[bytes]:
+        lengths = np.empty(self.size, np.int64)
+        own_length = np.array([len(message)], np.int64)
+        _poll(self._communicator.Iallgather(own_length, lengths).Test, _RENDEZVOUS_PAUSE)
+        width = int(lengths.max())
+        padded, rows = message.ljust(width), np.empty((self.size, width), np.uint8)
+        request = self._communicator.Iallgather([padded, MPI.BYTE], [rows, MPI.BYTE])
+        _poll(request.Test, _RENDEZVOUS_PAUSE)
+        return [row[:length].tobytes() for row, length in zip(rows, lengths)]
+
+    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
+        communicators = [self._duplicate(self._communicator) for _ in routes]
+        level = MPI.Query_thread()
+        if level < MPI.THREAD_SERIALIZED:
+            raise StartError(
+                "MPI was initialised without support for threads, which a job on several hosts "
+                "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
+            )
+        guard = contextlib.nullcontext() if level == MPI.THREAD_MULTIPLE else threading.Lock()
+        return [MpiTransport(communicator, capacity, guard) for communicator in communicators]
+
+    def close(self, broken: bool) -> None:
+        if broken:
+            # MPI_Finalize would wait for the lost rank forever.
+            mpi4py.run.set_abort_status(1)
+        elif not MPI.Is_finalized():
+            self._communicator.Free()

@@ -1,0 +1,68 @@
+"""How ranks talk before the engine runs: all to all, in JSON, through what the launcher offers."""
+
+from __future__ import annotations
+
+import abc
+import json
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from perseus.errors import SettingsError, StartError
+from perseus.job.transport import Route, Transport
+
+# Ranks may reach init() far apart, say when one of them downloads a data set first.
+START_TIMEOUT_SECONDS = 1800.0
+
+
+class Rendezvous(abc.ABC):
+    rank: int
+    size: int
+    transport_name: str
+    # Under a DDP launcher, the name by which all hosts reach rank 0, and the port it listens on.
+    master_address: str | None = None
+    store_port: int | None = None
+
+    @abc.abstractmethod
+    def allgather(self, message: bytes) -> list[bytes]:
+        """Every rank's message, by rank."""
+
+    @abc.abstractmethod
+    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
+        """One transport over all ranks for each route. All ranks call this together."""
+
+    def close(self, broken: bool) -> None:  # noqa: B027
+        """Called last. `broken` says that other ranks may never answer again."""
+
+    def everyone(self, step: Callable[[], Any]) -> list[Any]:
+        """Runs `step` and returns every rank's result. If it fails on any rank, all ranks raise."""
+        cause = None
+        try:
+            outcome = {"result": step()}
+        except Exception as error:
+            cause = error
+            outcome = {
+                "error": f"rank {self.rank} on host {socket.gethostname()}: {error}",
+                "is_setting": isinstance(error, SettingsError),
+            }
+        outcomes = [json.loads(each) for each in self.allgather(json.dumps(outcome).encode())]
+        failures = [each for each in outcomes if "error" in each]
+        if failures:
+            # A rank that merely gave up waiting for another comes last.
+            first = min(failures, key=lambda each: "timed out" in each["error"])
+            raise (SettingsError if first["is_setting"] else StartError)(first["error"]) from cause
+        return [each["result"] for each in outcomes]
+
+
+class Alone(Rendezvous):
+    """A job of one rank."""
+
+    rank = 0
+    size = 1
+    transport_name = "none"
+
+    def allgather(self, message: bytes) -> list[bytes]:
+        return [message]
+
+    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
+        return []

@@ -1,0 +1,170 @@
+"""From a process that was just launched to a running engine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from perseus import __version__, _core, settings
+from perseus.errors import StartError
+from perseus.job import between_hosts, interfaces, launchers
+from perseus.job.inside_host import HostLinks
+from perseus.job.placement import Placement
+from perseus.job.rendezvous import Rendezvous
+from perseus.job.summary import summarize
+from perseus.job.transport import Route, Transport
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    settings: settings.Settings
+    placement: Placement
+    engine: _core.Engine
+    rendezvous: Rendezvous
+    transports: list[Transport]
+    process_id: int = dataclasses.field(default_factory=os.getpid)
+
+    def close(self) -> None:
+        self.engine.shutdown()
+        for transport in self.transports:
+            transport.close()
+        self.rendezvous.close(self.engine.is_broken())
+
+
+def start(environment: Mapping[str, str]) -> Job:
+    """All ranks call this. If it fails on one, it raises the same error on all."""
+    rendezvous = launchers.meet(environment)
+    with contextlib.ExitStack() as cleanup:
+        return _Startup(environment, rendezvous, cleanup).run()
+
+
+class _Startup:
+    """The sockets opened here are closed at the end; the engine keeps copies of its own."""
+
+    def __init__(
+        self, environment: Mapping[str, str], rendezvous: Rendezvous, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._environment = environment
+        self._rendezvous = rendezvous
+        self._cleanup = cleanup
+        self._rank = rendezvous.rank
+        self._host = HostLinks(self._rank, cleanup)
+        self._remote_links: dict[int, socket.socket] = {}
+
+    def run(self) -> Job:
+        everyone = self._rendezvous.everyone
+        cards = everyone(self._introduce)
+        self._compare(cards)
+        self._secret = bytes.fromhex(cards[0]["secret"])
+        leaders = everyone(lambda: self._host.find_leader([card["socket"] for card in cards]))
+        self._placement = placement = Placement(self._rank, tuple(leaders))
+        invitation = everyone(self._link_inside_host)[0]
+
+        topology = _core.Topology(
+            self._rank,
+            placement.host_of_rank,
+            [cards[ranks[0]]["host"] for ranks in placement.hosts],
+        )
+        options = _core.Options(
+            lanes=self._settings.lanes,
+            two_level=self._settings.mode is settings.Mode.TWO_LEVEL,
+            timeout_seconds=self._settings.timeout,
+            # mpirun may have bound each rank to a core of its own.
+            cores=len({core for rank in placement.local_ranks for core in cards[rank]["cores"]}),
+        )
+        transports: list[Transport] = []
+        if len(placement.hosts) > 1:
+            address = everyone(lambda: self._link_between_hosts(invitation))[placement.leader]
+            names = self._settings.interfaces or (None,)
+            routes = [
+                Route(names[lane % len(names)], address) for lane in range(self._settings.lanes)
+            ]
+            capacity = _core.transport_bytes(topology, options)
+            everyone(lambda: transports.extend(self._rendezvous.open_transports(routes, capacity)))
+
+        links = [
+            (rank, s.fileno()) for rank, s in {**self._host.links, **self._remote_links}.items()
+        ]
+        engine = _core.start(
+            topology, options, self._host.memory_fd, self._host.wake_fd, links, transports
+        )
+        if self._rank == 0:
+            print(
+                summarize(self._settings, placement, self._rendezvous), file=sys.stderr, flush=True
+            )
+        return Job(self._settings, placement, engine, self._rendezvous, transports)
+
+    def _introduce(self) -> dict[str, Any]:
+        self._settings = settings.read(self._environment)
+        given = "interfaces" in self._settings.given
+        variable = settings.variable_of("interfaces") if given else "GLOO_SOCKET_IFNAME"
+        # A variable that was meant for something else must not stop a job that needs no network.
+        self._interface_variable = variable
+        if given:
+            self._chosen_address()
+        return {
+            "version": __version__,
+            "host": socket.gethostname(),
+            "socket": self._host.listen(),
+            "cores": sorted(os.sched_getaffinity(0)),
+            "settings": self._settings.shared_values(),
+            "unknown": settings.unknown_names(self._environment),
+            "secret": secrets.token_hex(32) if self._rank == 0 else None,
+        }
+
+    def _compare(self, cards: list[dict[str, Any]]) -> None:
+        for rank, card in enumerate(cards):
+            if card["version"] != cards[0]["version"]:
+                raise StartError(
+                    f"rank 0 runs Perseus {cards[0]['version']}, but rank {rank} on host "
+                    f"{card['host']} runs {card['version']}"
+                )
+        if self._rank == 0:
+            for name in sorted({name for card in cards for name in card["unknown"]}):
+                settings.warn_of_unknown(name)
+        settings.require_agreement([card["settings"] for card in cards])
+
+    def _chosen_address(self) -> str | None:
+        """Checks every interface that the user named, and returns the address of the first."""
+        addresses = [
+            interfaces.address_of(name, self._interface_variable)
+            for name in self._settings.interfaces
+        ]
+        return addresses[0] if addresses else None
+
+    def _link_inside_host(self) -> dict[str, Any] | None:
+        """Rank 0 also opens its port, and returns where the other hosts can call it."""
+        self._host.connect(self._placement, self._secret)
+        several_hosts = len(self._placement.hosts) > 1
+        chosen = self._chosen_address() if several_hosts else "127.0.0.1"
+        master, port = self._rendezvous.master_address, self._settings.master_port
+        demanded = master is not None and port not in (None, self._rendezvous.store_port)
+        # One host needs no port, but one that the user chose is checked all the same.
+        if self._rank != 0 or not (several_hosts or demanded):
+            return None
+        port = (port or launchers.DEFAULT_MASTER_PORT) if master else 0
+        self._listener = self._cleanup.enter_context(between_hosts.listen(chosen, port, demanded))
+        addresses = [chosen] if chosen else [master, *interfaces.outside_addresses()]
+        return {"addresses": list(filter(None, addresses)), "port": self._listener.getsockname()[1]}
+
+    def _link_between_hosts(self, invitation: dict[str, Any]) -> str | None:
+        """A leader returns the address by which its host reaches the others."""
+        if self._rank == 0:
+            self._remote_links = between_hosts.admit_leaders(
+                self._listener, self._placement, self._secret, self._cleanup
+            )
+            self._listener.close()
+        elif self._rank == self._placement.leader:
+            link = between_hosts.call_rank_zero(
+                invitation["addresses"], invitation["port"], self._secret, self._rank
+            )
+            self._remote_links = {0: self._cleanup.enter_context(link)}
+        else:
+            return None
+        return between_hosts.own_address(self._remote_links[min(self._remote_links)])

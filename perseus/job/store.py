@@ -1,0 +1,128 @@
+"""Rendezvous through one of torch's stores, for torchrun and perseusrun."""
+
+from __future__ import annotations
+
+import functools
+import json
+import time
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from perseus.errors import StartError
+from perseus.job.gloo import GlooTransport
+from perseus.job.rendezvous import START_TIMEOUT_SECONDS, Rendezvous
+from perseus.job.transport import Route, Transport
+
+_LONGEST_PAUSE = 0.05
+
+
+class StoreRendezvous(Rendezvous):
+    transport_name = "Gloo"
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        exited_ranks: Callable[[], list[int]] = list,
+    ) -> None:
+        self.rank, self.size = rank, size
+        # A store outlives a job: init() may follow shutdown(), and a script may run two programs.
+        generation = store.add(f"starts/{rank}", 1)
+        self._store = dist.PrefixStore(str(generation), store)
+        self._exited_ranks = exited_ranks
+        self._round = 0
+
+    def allgather(self, message: bytes) -> list[bytes]:
+        self._round += 1
+        store, prefix = self._store, f"round/{self._round}"
+        try:
+            store.set(f"{prefix}/{self.rank}", message.decode())
+            store.add(f"{prefix}/written", 1)
+            if self.rank == 0:
+                self._await_count(prefix, "written", self.size)
+                texts = [store.get(f"{prefix}/{rank}").decode() for rank in range(self.size)]
+                store.set(f"{prefix}/all", json.dumps(texts))
+                store.add(f"{prefix}/combined", 1)
+                # Rank 0 may host the store, and may be about to raise and exit.
+                self._await_count(prefix, "read", self.size - 1)
+            else:
+                self._await_count(prefix, "combined", 1)
+                texts = json.loads(store.get(f"{prefix}/all"))
+                store.add(f"{prefix}/read", 1)
+        except StartError:
+            raise
+        except RuntimeError as error:
+            raise StartError(f"rank {self.rank} lost the launcher's store: {error}") from error
+        return [text.encode() for text in texts]
+
+    def _await_count(self, prefix: str, counter: str, count: int) -> None:
+        """Polls, where the store's own wait would hear neither Ctrl-C nor of a rank's exit."""
+        deadline = time.monotonic() + START_TIMEOUT_SECONDS
+        pause = 0.001
+        while True:
+            exited = self._exited_ranks()
+            if self._store.add(f"{prefix}/{counter}", 0) >= count:
+                return
+            if exited and counter != "read":
+                raise StartError(f"rank {exited[0]} exited before the job had started")
+            if time.monotonic() > deadline:
+                arrived = self._store.add(f"{prefix}/written", 0)
+                raise StartError(
+                    f"only {arrived} of {self.size} ranks called init() "
+                    f"within {START_TIMEOUT_SECONDS:g} s"
+                )
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
+        return [
+            GlooTransport(
+                dist.PrefixStore(f"lane/{lane}", self._store), self.rank, self.size, route, capacity
+            )
+            for lane, route in enumerate(routes)
+        ]
+
+
+def through_directory(directory: Path, rank: int, size: int) -> Rendezvous:
+    """perseusrun's ranks meet in a private directory, where it also marks those that exit."""
+    _require_distributed()
+
+    def exited_ranks() -> list[int]:
+        return sorted(int(path.suffix[1:]) for path in directory.glob("exited.*"))
+
+    return StoreRendezvous(dist.FileStore(str(directory / "store"), -1), rank, size, exited_ranks)
+
+
+def through_master(
+    environment: Mapping[str, str], address: str, port: int, rank: int, size: int
+) -> Rendezvous:
+    """Joins torchrun's store, or else has rank 0 host one where init_process_group would."""
+    _require_distributed()
+    launcher_hosts = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    try:
+        store = _tcp_store(address, port, rank == 0 and not launcher_hosts)
+    except (RuntimeError, OSError) as error:
+        raise StartError(
+            f"rank {rank} cannot use the store at {address}:{port}: {error}"
+        ) from error
+    attempt = environment.get("TORCHELASTIC_RESTART_COUNT", "0")
+    rendezvous = StoreRendezvous(dist.PrefixStore(f"perseus/{attempt}", store), rank, size)
+    rendezvous.master_address, rendezvous.store_port = address, port
+    return rendezvous
+
+
+@functools.cache  # so that a second init() cannot race with the first one's store closing
+def _tcp_store(address: str, port: int, hosts: bool) -> dist.Store:
+    timeout = timedelta(seconds=START_TIMEOUT_SECONDS)
+    return dist.TCPStore(
+        address, port, is_master=hosts, timeout=timeout, wait_for_workers=False, multi_tenant=True
+    )
+
+
+def _require_distributed() -> None:
+    if not dist.is_available():
+        raise StartError("this build of torch has no torch.distributed; start the job with mpirun")

@@ -1,0 +1,1 @@
+"""perseusrun. It imports no torch and needs no MPI."""

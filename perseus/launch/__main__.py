@@ -1,0 +1,3 @@
+from perseus.launch.cli import main
+
+raise SystemExit(main())

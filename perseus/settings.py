@@ -1,0 +1,187 @@
+"""Every environment variable that steers Perseus, read and validated in one place."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import enum
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from perseus.errors import SettingsError
+
+
+class Wire(enum.IntEnum):
+    """How FP32 gradients travel. The values are those of PERSEUS_ALLREDUCE_DTYPE."""
+
+    FP16 = 0
+    UNCOMPRESSED = 1
+    MIXED = 2
+
+
+class Mode(enum.IntEnum):
+    FLAT = 0
+    TWO_LEVEL = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    accepts: str
+    parse: Callable[[str], Any]  # raises ValueError
+
+
+_TRUTH = {"1": 1, "true": 1, "on": 1, "yes": 1, "0": 0, "false": 0, "off": 0, "no": 0}
+
+
+def _switch(accepts: str, kind: Callable[[int], Any]) -> _Format:
+    def parse(text: str) -> Any:
+        if text.lower() not in _TRUTH:
+            raise ValueError(text)
+        return kind(_TRUTH[text.lower()])
+
+    return _Format(accepts, parse)
+
+
+def _integer(low: int, high: int) -> _Format:
+    def parse(text: str) -> int:
+        if not low <= int(text) <= high:
+            raise ValueError(text)
+        return int(text)
+
+    return _Format(f"a whole number from {low} to {high}", parse)
+
+
+def _number(low: float, high: float) -> _Format:
+    def parse(text: str) -> float:
+        if math.isnan(float(text)) or not low <= float(text) <= high:
+            raise ValueError(text)
+        return float(text)
+
+    return _Format(f"a number from {low:g} to {high:g}", parse)
+
+
+def _parse_names(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    if not names:
+        raise ValueError(text)
+    return names
+
+
+_FLAG = _switch("0 or 1 (or true/false, on/off, yes/no)", bool)
+_MODE = _switch("0 (flat) or 1 (two levels)", Mode)
+_WIRE = _Format("0 (FP16), 1 (uncompressed) or 2 (mixed)", lambda text: Wire(int(text)))
+_INTERFACES = _Format("interface names, separated by commas", _parse_names)
+
+
+def _variable(name: str, form: _Format, default: Any, *, shared: bool = True) -> Any:
+    """A field of Settings. All ranks must agree on a `shared` one."""
+    return dataclasses.field(
+        default=default, metadata={"variable": name, "format": form, "shared": shared}
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The settings in force. docs/settings.md says what each one means."""
+
+    wire: Wire = _variable("PERSEUS_ALLREDUCE_DTYPE", _WIRE, Wire.MIXED)
+    gradient_scale: float = _variable("PERSEUS_ALLREDUCE_GRADIENT_SCALE", _number(1e-9, 1e12), 10.0)
+    nan_check: bool = _variable("PERSEUS_ALLREDUCE_NANCHECK", _FLAG, False)
+    lanes: int = _variable("PERSEUS_ALLREDUCE_STREAMS", _integer(1, 12), 4)
+    bucket_count: int = _variable("PERSEUS_ALLREDUCE_FUSION", _integer(0, 128), 0)
+    mode: Mode = _variable("PERSEUS_ALLREDUCE_MODE", _MODE, Mode.TWO_LEVEL)
+    allgather_concatenates: bool = _variable("PERSEUS_CHANGE_HVD_ALLGATHER", _FLAG, True)
+    timeout: float = _variable("GLOO_TIMEOUT_SECONDS", _number(1, 1e9), 60.0)
+    use_ddp_launcher: bool | None = _variable("PERSEUS_USE_DDP_LAUNCHER", _FLAG, None, shared=False)
+    master_port: int | None = _variable(
+        "PERSEUS_MASTER_PORT", _integer(1, 65535), None, shared=False
+    )
+    interfaces: tuple[str, ...] = _variable(
+        "PERSEUS_GLOO_NETWORK_INTERFACE", _INTERFACES, (), shared=False
+    )
+
+    # The text of each variable that was set, by field.
+    given: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+
+    def shared_values(self) -> dict[str, tuple[float, str]]:
+        """By variable, the value that all ranks must have, and how it came about here."""
+        return {
+            field.metadata["variable"]: (
+                float(getattr(self, name)),
+                repr(self.given[name]) if name in self.given else "unset",
+            )
+            for name, field in _FIELDS.items()
+            if field.metadata["shared"]
+        }
+
+
+_FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
+
+# How perseusrun tells its ranks where to meet.
+RENDEZVOUS_VARIABLE = "PERSEUS_RENDEZVOUS_DIR"
+
+
+def variable_of(field: str) -> str:
+    return str(_FIELDS[field].metadata["variable"])
+
+
+def read_one(environment: Mapping[str, str], name: str) -> Any:
+    """The value of one field of Settings."""
+    field = _FIELDS[name]
+    text = environment.get(variable_of(name), "").strip()
+    if not text:
+        return field.default
+    form: _Format = field.metadata["format"]
+    try:
+        return form.parse(text)
+    except ValueError:
+        raise SettingsError(f"{variable_of(name)} is {text!r}; it accepts {form.accepts}") from None
+
+
+def read(environment: Mapping[str, str]) -> Settings:
+    """Raises SettingsError for a bad value."""
+    texts = {name: environment.get(variable_of(name), "").strip() for name in _FIELDS}
+    values = {name: read_one(environment, name) for name in _FIELDS}
+    if not values["interfaces"]:
+        inherited = environment.get("GLOO_SOCKET_IFNAME", "")
+        values["interfaces"] = tuple(inherited.replace(",", " ").split())
+    return Settings(**values, given={name: text for name, text in texts.items() if text})
+
+
+# Launchers set these to describe the job; they are not settings.
+_HOROVOD_JOB_VARIABLES = {
+    f"HOROVOD_{scope}{what}" for scope in ("", "LOCAL_", "CROSS_") for what in ("RANK", "SIZE")
+} | {"HOROVOD_HOSTNAME"}
+
+
+def unknown_names(environment: Mapping[str, str]) -> list[str]:
+    """The variables that look meant for Perseus, and that it does not read."""
+    known = {RENDEZVOUS_VARIABLE, *map(variable_of, _FIELDS), *_HOROVOD_JOB_VARIABLES}
+    return sorted(
+        name
+        for name, text in environment.items()
+        if name.startswith(("PERSEUS_", "AIAK_", "HOROVOD_")) and name not in known and text.strip()
+    )
+
+
+def warn_of_unknown(name: str) -> None:
+    message = f"{name} is not a variable that Perseus reads, and has no effect"
+    if name.startswith("PERSEUS_"):
+        ours = [variable for variable in map(variable_of, _FIELDS) if "PERSEUS_" in variable]
+        message += f". The nearest is {difflib.get_close_matches(name, ours, 1, 0)[0]}"
+    warnings.warn(message, stacklevel=2)
+
+
+def require_agreement(values_by_rank: Sequence[Mapping[str, Sequence[Any]]]) -> None:
+    """Takes every rank's `shared_values()`."""
+    for rank, values in enumerate(values_by_rank):
+        for variable, (value, origin) in values.items():
+            first_value, first_origin = values_by_rank[0][variable]
+            if value != first_value:
+                raise SettingsError(
+                    f"{variable} must be the same on all ranks, but it is {first_origin} on rank 0 "
+                    f"and {origin} on rank {rank}. mpirun passes a variable to other hosts only "
+                    f"with '-x {variable}' (Open MPI) or '-genvall' (MPICH)"
+                )

@@ -1,0 +1,1 @@
+"""Torch tensors on the core. The public API is in the `horovod` subpackage."""

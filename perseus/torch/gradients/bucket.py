@@ -1,0 +1,141 @@
+"""Dense gradients of one type that are agreed on and sent as one, in place."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from perseus import _core
+from perseus.torch import tensors
+from perseus.torch.gradients.gradient import Gradient
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """A gradient, and the order in memory that all ranks send it in."""
+
+    gradient: Gradient
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+
+class Bucket:
+    def __init__(
+        self,
+        name: str,
+        members: Sequence[Member],
+        dtype: torch.dtype,
+        reduction: tensors.Reduction,
+        engine: _core.Engine,
+    ) -> None:
+        self.members = members
+        self.missing = len(members)  # gradients that this backward pass has still to deliver
+        self.handle: _core.Handle | None = None
+        self._name = name
+        self._dtype = dtype
+        self._reduction = reduction
+        self._engine = engine
+        self._sent: Sequence[Member] = ()
+        self._grads: list[torch.Tensor | None] = []
+        self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for member in members:
+            member.gradient.bucket = self
+
+    def fits(self, member: Member) -> bool:
+        """False once the parameter has another type or shape, or its gradient is sparse."""
+        grad = member.gradient.parameter.grad
+        tensor = member.gradient.parameter if grad is None else grad
+        return (
+            tensor.dtype is self._dtype
+            and tensor.shape == member.shape
+            and tensor.is_cpu
+            and tensor.layout is torch.strided
+        )
+
+    def send_if_all_fit(self) -> None:
+        """For the hook that delivers the last member."""
+        grads = [member.gradient.parameter.grad for member in self.members]
+        dtype = self._dtype
+        if self._reduction.dtype is dtype and all(
+            grad is not None
+            and grad.dtype is dtype
+            and grad.is_cpu
+            and grad.layout is torch.strided
+            and grad.stride() == member.strides
+            and grad.shape == member.shape
+            and not grad.is_conj()
+            for member, grad in zip(self.members, grads)
+        ):
+            self._submit(self.members, grads, grads)  # type: ignore[arg-type]
+
+    def send(self, members: Sequence[Member]) -> None:
+        """Sends members that some rank has a gradient for. This rank's missing ones are zero."""
+        grads = [self._grad_of(member) for member in members]
+        buffers = [self._buffer_for(member, grad) for member, grad in zip(members, grads)]
+        self._submit(members, grads, buffers)
+
+    def _grad_of(self, member: Member) -> torch.Tensor | None:
+        if not self.fits(member):
+            return None
+        parameter = member.gradient.parameter
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        return parameter.grad
+
+    def _buffer_for(self, member: Member, grad: torch.Tensor | None) -> torch.Tensor:
+        dtype = self._reduction.dtype
+        in_place = grad is not None and grad.dtype is dtype and grad.stride() == member.strides
+        if grad is not None and in_place and not grad.is_conj():
+            return grad
+        buffer = torch.empty_strided(member.shape, member.strides, dtype=dtype, device="cpu")
+        if grad is None:
+            return buffer.zero_()
+        self._staged.append((grad.detach(), buffer))
+        return buffer.copy_(grad.detach())
+
+    def _submit(
+        self,
+        members: Sequence[Member],
+        grads: list[torch.Tensor | None],
+        buffers: list[torch.Tensor],
+    ) -> None:
+        parts = self._reduction.parts
+        self.handle = self._engine.allreduce_bucket(
+            self._reduction.core,
+            self._name,
+            [tensors.address_of(buffer) for buffer in buffers],
+            [buffer.numel() * parts for buffer in buffers],
+            buffers,
+        )
+        self._sent, self._grads = members, grads
+        for member, grad in zip(members, grads):
+            if grad is not None:
+                member.gradient.fresh = False
+
+    def is_working_on(self, grad: torch.Tensor | None) -> bool:
+        return any(grad is sent for sent in self._grads)
+
+    def forget_if_withdrawn(self) -> None:
+        if self.handle is not None and self.handle.is_withdrawn():
+            for member in self._sent:
+                member.gradient.fresh = True
+            self._release()
+            self.handle = None
+
+    def land(self) -> None:
+        """After `handle` has finished: hands the results over. The bucket still counts as sent."""
+        assert self.handle is not None
+        for grad, buffer in self._staged:
+            grad.copy_(buffer)
+        bad_inputs, bad_outputs = self.handle.inputs_not_finite(), self.handle.outputs_not_finite()
+        for index, (member, sent) in enumerate(zip(self._sent, self._grads)):
+            gradient = member.gradient
+            gradient.reduced = None if gradient.fresh else sent
+            gradient.own_is_finite = index not in bad_inputs
+            gradient.result_is_finite = index not in bad_outputs
+        self._release()
+
+    def _release(self) -> None:
+        self._sent, self._grads, self._staged = (), [], []

@@ -1,0 +1,86 @@
+"""What is known of one parameter's gradient, and how gradients are to be reduced."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+from perseus._core import Compress, ReduceOp
+from perseus.settings import Settings, Wire
+
+if TYPE_CHECKING:
+    from perseus.torch.gradients.bucket import Bucket
+
+_COMPRESS = {
+    Wire.FP16: Compress.EVERYWHERE,
+    Wire.UNCOMPRESSED: Compress.NOWHERE,
+    Wire.MIXED: Compress.BETWEEN_HOSTS,
+}
+
+
+class Compressor(Protocol):
+    def compress(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]: ...
+    def decompress(self, tensor: torch.Tensor, ctx: Any) -> torch.Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    op: ReduceOp = ReduceOp.SUM
+    average: bool = True
+    predivide: float = 1.0
+    wire: Wire | None = None  # None: as the settings say
+    compressor: Compressor | None = None  # the user's own, which replaces the wire format
+    sparse_as_dense: bool = False
+
+    @property
+    def sums(self) -> bool:
+        """A sum, unlike a mean, changes if it is reduced a second time."""
+        return self.op == ReduceOp.SUM and not self.average
+
+    def plain_options(self) -> tuple[Any, ...]:
+        """The arguments of `tensors.reduction` after the type, with no compression."""
+        return (self.op, self.average, 1 / self.predivide, self.predivide)
+
+    def bucket_options(self, settings: Settings) -> tuple[Any, ...]:
+        compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
+        return (*self.plain_options(), compress, settings.gradient_scale, settings.nan_check, True)
+
+
+class Gradient:
+    __slots__ = (
+        "arrival",
+        "bucket",
+        "fresh",
+        "last_pass",
+        "name",
+        "own_is_finite",
+        "parameter",
+        "reduced",
+        "repeats",
+        "result_is_finite",
+    )
+
+    def __init__(self, name: str, parameter: torch.Tensor) -> None:
+        self.name = name
+        self.parameter = parameter
+        self.bucket: Bucket | None = None
+        # It holds something that the other ranks have not been sent.
+        self.fresh = False
+        # The `.grad` that was last reduced; any other tensor there was put there by the user.
+        self.reduced: torch.Tensor | None = None
+        self.last_pass = 0
+        self.arrival = 0  # rises with each gradient that autograd delivers; 0 before the first
+        # One backward pass has delivered it twice, as reentrant checkpointing does with shared
+        # weights, so it is final only when the pass ends.
+        self.repeats = False
+        self.own_is_finite = True
+        self.result_is_finite = True
+
+    def undo_sum(self, size: int) -> None:
+        """Leaves this rank its share of a finished sum, which can then be summed again."""
+        if self.reduced is not None and self.reduced is self.parameter.grad:
+            self.reduced.detach().div_(size)
+            self.fresh = True
+        self.reduced = None

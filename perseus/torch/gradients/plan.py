@@ -1,0 +1,129 @@
+"""The ranks' common view of a set of gradients: which go in which bucket, and in what order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from perseus._core import ReduceOp
+from perseus.job.startup import Job
+from perseus.torch import collectives, objects, tensors
+from perseus.torch.gradients.bucket import Bucket, Member
+from perseus.torch.gradients.gradient import Gradient, Method
+
+# Automatic buckets: enough of them to overlap with backward and keep the lanes busy, yet large
+# enough that agreeing on one costs nothing beside sending it.
+_AUTOMATIC_BUCKETS = 8
+_SMALLEST_BUCKET = 1 << 20
+_LARGEST_BUCKET = 16 << 20
+
+
+@dataclasses.dataclass
+class Plan:
+    buckets: list[Bucket] = dataclasses.field(default_factory=list)
+    loose: list[tuple[Gradient, bool]] = dataclasses.field(default_factory=list)  # and if sparse
+
+    def gradients(self) -> list[Gradient]:
+        """In the order that all ranks share."""
+        bucketed = [member.gradient for bucket in self.buckets for member in bucket.members]
+        return bucketed + [gradient for gradient, _ in self.loose]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Facts:
+    """Each is true if it is true on any rank."""
+
+    fresh: bool
+    trainable: bool
+    seen: bool
+    sparse: bool
+    dense: bool
+
+
+def make_plan(
+    job: Job, label: str, gradients: Sequence[Gradient], method: Method
+) -> tuple[Plan, set[Gradient]]:
+    """All ranks call this together. Also returns the gradients that are fresh on any rank."""
+    by_name = {gradient.name: gradient for gradient in gradients}
+    described = {name: _describe(each.parameter) for name, each in by_name.items()}
+    objects.require_same("the optimizer's parameters", described, f"{label}.parameters")
+    facts = _pool_facts(label, [by_name[name] for name in sorted(by_name)])
+
+    # Rank 0's order of arrival; then, last first, the parameters that it has had no gradient for.
+    ordered = sorted(reversed(gradients), key=lambda each: (not each.arrival, each.arrival))
+    layouts = [(each.name, _dense_strides(each.parameter)) for each in ordered]
+    layouts = objects.broadcast_object(layouts, 0, f"{label}.order")
+
+    plan = Plan()
+    members = []
+    for name, strides in layouts:
+        gradient, known = by_name[name], facts[name]
+        gradient.bucket = None
+        if not (known.fresh or known.trainable):
+            continue
+        tensors.require_dense_host_tensor(gradient.parameter)
+        if known.sparse or method.compressor:
+            plan.loose.append((gradient, known.sparse and not known.dense))
+        else:
+            members.append(Member(gradient, gradient.parameter.shape, strides))
+
+    total = sum(member.gradient.parameter.nbytes for member in members)
+    limit = bucket_bytes(total, job.settings.bucket_count)
+    options = method.bucket_options(job.settings)
+    # A gradient that never comes must not hold up a bucket of those that do.
+    for seen in (True, False):
+        alike = [member for member in members if facts[member.gradient.name].seen == seen]
+        for dtype, group in _fill_buckets(alike, limit):
+            name = f"{label}.bucket {len(plan.buckets)} ({group[0].gradient.name}, ...)"
+            reduction = tensors.reduction(dtype, *options)
+            plan.buckets.append(Bucket(name, group, dtype, reduction, job.engine))
+    return plan, {by_name[name] for name, known in facts.items() if known.fresh}
+
+
+def bucket_bytes(total: int, bucket_count: int) -> float:
+    if bucket_count:
+        return total / bucket_count
+    return min(max(total / _AUTOMATIC_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
+
+
+def _describe(parameter: torch.Tensor) -> str:
+    return f"{objects.describe(parameter)} on the {parameter.device.type}"
+
+
+def _dense_strides(parameter: torch.Tensor) -> tuple[int, ...]:
+    """The strides that autograd gives a gradient: the parameter's own, unless they leave gaps."""
+    if parameter.layout is not torch.strided:
+        return ()
+    return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter).stride()
+
+
+def _pool_facts(label: str, gradients: Sequence[Gradient]) -> dict[str, _Facts]:
+    rows = []
+    for gradient in gradients:
+        grad = gradient.parameter.grad
+        has_grad = grad is not None
+        sparse = grad is not None and grad.is_sparse
+        seen = has_grad or gradient.arrival > 0
+        trainable = gradient.parameter.requires_grad
+        rows.append([gradient.fresh and has_grad, trainable, seen, sparse, has_grad and not sparse])
+    table = torch.tensor(rows, dtype=torch.bool, device="cpu")
+    collectives.allreduce(table, f"{label}.facts", (ReduceOp.MAX,), in_place=True, wait=True)
+    return {gradient.name: _Facts(*row) for gradient, row in zip(gradients, table.tolist())}
+
+
+def _fill_buckets(
+    members: Sequence[Member], limit: float
+) -> Iterator[tuple[torch.dtype, list[Member]]]:
+    """A bucket has one type, and closes with the tensor that takes it to the limit."""
+    filling: dict[torch.dtype, list[Member]] = {}
+    sizes: dict[torch.dtype, int] = {}
+    for member in members:
+        dtype = member.gradient.parameter.dtype
+        filling.setdefault(dtype, []).append(member)
+        sizes[dtype] = sizes.get(dtype, 0) + member.gradient.parameter.nbytes
+        if sizes[dtype] >= limit:
+            del sizes[dtype]
+            yield dtype, filling.pop(dtype)
+    yield from filling.items()

@@ -1,0 +1,200 @@
+"""Follows autograd, and decides when rounds happen."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
+
+from perseus.errors import ShutdownError
+from perseus.job import current
+from perseus.job.startup import Job
+from perseus.torch.gradients import nan_check
+from perseus.torch.gradients.gradient import Gradient, Method
+from perseus.torch.gradients.rounds import Patience, Rounds
+
+_LEAST_PATIENCE_SECONDS = 0.1
+
+# A parameter's hooks belong to the reducer that took it last, so two never send it at once.
+_hooks_by_parameter = WeakIdKeyDictionary()
+_label_counts: collections.Counter[str] = collections.Counter()
+
+
+class Reducer:
+    """Gradients are reduced when `backward()` returns, provided that all ranks made that pass.
+
+    Ranks may also make different passes: a backward that would wait forever returns unreduced, and
+    `synchronize()`, which all ranks must call before they step, makes up for it.
+    """
+
+    def __init__(
+        self, parameters: Iterable[tuple[str, torch.Tensor]], method: Method, passes_per_step: int
+    ) -> None:
+        self.passes_per_step = passes_per_step
+        self._method = method
+        self._gradients: list[Gradient] = []
+        self._hooks: dict[Gradient, list[RemovableHandle]] = {}
+        self._rounds: Rounds | None = None
+        self._passes = 0  # since the last round
+        self._pass_number = 0
+        self._arrivals = 0
+        self._sending = False
+        # Only autograd holds the callback, so this also dies when a backward pass raises.
+        self._end_of_pass: Callable[[], object | None] = lambda: None
+        self._patience = 0.0
+        self._witness: tuple[torch.Tensor, int] | None = None
+        self.track(parameters)
+        # Ranks may build their optimizers in different orders, and two may share all names.
+        first_name = min((gradient.name for gradient in self._gradients), default="")
+        _label_counts[first_name] += 1
+        self._label = f"optimizer {_label_counts[first_name]} of {first_name}"
+
+    def track(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Sets the parameters. Those that were tracked before keep their name and state."""
+        before = {id(gradient.parameter): gradient for gradient in self._gradients}
+        self._gradients = [
+            before.pop(id(parameter), None) or self._hook(Gradient(name, parameter))
+            for name, parameter in parameters
+        ]
+        for gradient in before.values():
+            self._unhook(gradient)
+
+    def release(self) -> None:
+        self.track(())
+
+    def _hook(self, gradient: Gradient) -> Gradient:
+        parameter = gradient.parameter
+        for hook in _hooks_by_parameter.pop(parameter, ()):
+            hook.remove()
+        hooks = _hooks_by_parameter[parameter] = self._hooks[gradient] = []
+        if parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex()):
+            # Hooks need requires_grad only when they are added, and a frozen parameter may thaw.
+            trainable = parameter.requires_grad
+            parameter.requires_grad = True
+            on_gradient = functools.partial(self._on_gradient, gradient)
+            hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
+            if self._method.sums:
+                hooks.append(
+                    parameter.register_hook(functools.partial(self._on_addition, gradient))
+                )
+            parameter.requires_grad = trainable
+        return gradient
+
+    def _unhook(self, gradient: Gradient) -> None:
+        for hook in self._hooks.pop(gradient):
+            hook.remove()
+
+    def _on_addition(self, gradient: Gradient, _: torch.Tensor) -> None:
+        if self._rounds:
+            gradient.undo_sum(self._rounds.job.placement.size)
+
+    def _on_gradient(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+        if self._end_of_pass() is None:
+            self._begin_pass()
+        gradient.fresh = True
+        gradient.reduced = None
+        gradient.arrival = self._arrivals = self._arrivals + 1
+        if gradient.last_pass == self._pass_number:
+            gradient.repeats = True
+        gradient.last_pass = self._pass_number
+        bucket = gradient.bucket
+        if bucket is None:
+            return
+        if bucket.handle is not None:
+            if bucket.is_working_on(parameter.grad):
+                raise RuntimeError(
+                    f"autograd added to the gradient of {gradient.name!r} while it was being "
+                    "reduced. After a backward pass that raised, call optimizer.zero_grad(); for "
+                    "weights that several checkpointed segments share, use use_reentrant=False"
+                )
+        elif self._sending and not gradient.repeats:
+            bucket.missing -= 1
+            if bucket.missing == 0:
+                bucket.send_if_all_fit()
+
+    def _begin_pass(self) -> None:
+        rounds = self._rounds_in(current.running())
+        self._pass_number += 1
+        self._passes += 1
+        self._sending = rounds is not None and self._passes >= self.passes_per_step
+        self._witness = None
+        for bucket in rounds.plan.buckets if rounds else ():
+            bucket.missing = len(bucket.members)
+        callback = functools.partial(self._end_pass)
+        self._end_of_pass = weakref.ref(callback)
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.queue_callback(callback)
+
+    def _end_pass(self) -> None:
+        self._end_of_pass = lambda: None
+        if not self._sending or self._rounds is None:
+            return
+        started = time.monotonic()
+        try:
+            outcome = self._rounds.close(self._gradients, Patience(self._patience))
+        except ShutdownError:
+            # The others are done, and this pass may be only for this rank's own use.
+            self._forget_job()
+            return
+        if outcome is not None:
+            self._passes = 0
+            grads = (each.reduced for each in self._gradients if each.reduced is not None)
+            self._witness = next(((grad, grad._version) for grad in grads), None)
+        elif 0 <= self._patience <= time.monotonic() - started:
+            self._patience = max(self._patience / 10, _LEAST_PATIENCE_SECONDS)
+
+    def _rounds_in(self, job: Job | None) -> Rounds | None:
+        """None if there is nothing to do: no job, or a lone rank with no NaN check."""
+        if self._rounds is not None and self._rounds.job is not job:
+            self._forget_job()
+        if self._rounds is None and job and (job.placement.size > 1 or job.settings.nan_check):
+            self._rounds = Rounds(job, self._label, self._method)
+            self._patience = job.settings.timeout
+        return self._rounds
+
+    def _forget_job(self) -> None:
+        self._rounds = None
+        for gradient in self._gradients:
+            gradient.bucket = gradient.reduced = None
+
+    def synchronize(self) -> None:
+        """All ranks call this. Afterwards every gradient has been reduced, once."""
+        rounds = self._rounds_in(current.job())
+        if rounds is None:
+            return
+        if self._witness and self._witness[0]._version != self._witness[1]:
+            # The program clips or unscales straight after backward. It relies on backward waiting,
+            # however long a rank is busy, where a program written for Horovod may rely on it not.
+            self._patience = -1.0
+        self._witness = None
+        for gradient in self._gradients:
+            if gradient.parameter.grad is not gradient.reduced and not (
+                gradient.bucket and gradient.bucket.is_working_on(gradient.parameter.grad)
+            ):
+                gradient.fresh = True
+        while not rounds.close(self._gradients):
+            pass
+        self._passes = 0
+
+    def settle(self) -> None:
+        """Lets the user touch the gradients, even after a backward pass that raised."""
+        if self._rounds is not None and self._rounds.job is current.running():
+            self._rounds.settle()
+
+    def check_finite(self) -> None:
+        if self._rounds is not None and self._rounds.job.settings.nan_check:
+            nan_check.raise_if_not_finite(self._label, self._gradients)
+
+    def reset(self) -> None:
+        """The gradients have been used or zeroed: whatever `.grad` holds next is new."""
+        self._passes = 0
+        self._witness = None
+        for gradient in self._gradients:
+            gradient.reduced = None

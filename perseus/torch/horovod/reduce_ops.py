@@ -1,0 +1,35 @@
+"""Horovod's reduction operations, with its numbers."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from perseus._core import ReduceOp
+
+Average = 0
+Sum = 1
+Min = 3
+Max = 4
+Product = 5
+
+_IN_CORE = {
+    Average: (ReduceOp.SUM, True),
+    Sum: (ReduceOp.SUM, False),
+    Min: (ReduceOp.MIN, False),
+    Max: (ReduceOp.MAX, False),
+    Product: (ReduceOp.PRODUCT, False),
+}
+
+
+def resolve(op: int | None, average: Any = None) -> tuple[ReduceOp, bool]:
+    """The core's operation, and whether to divide by the number of ranks."""
+    if average is not None:
+        if op is not None:
+            raise ValueError("op replaces average; give only one of them")
+        warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=4)
+        op = Average if average else Sum
+    try:
+        return _IN_CORE[Average if op is None else op]
+    except KeyError:
+        raise ValueError(f"op is {op!r}; it must be Average, Sum, Min, Max or Product") from None

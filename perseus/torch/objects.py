@@ -1,0 +1,105 @@
+"""Collectives on Python objects. They are unpickled on arrival, so ranks must trust each other."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from perseus._core import Kind, ReduceOp
+from perseus.errors import MismatchError
+from perseus.job import current
+from perseus.torch import collectives
+
+_MOST_DIFFERENCES_SHOWN = 5
+
+
+def _pickle(value: Any, persistent_id: Callable[[Any], Any] | None) -> torch.Tensor:
+    def dump(pickler_class: Any) -> torch.Tensor:
+        stream = io.BytesIO()
+        if persistent_id:
+            members = {"persistent_id": staticmethod(persistent_id)}
+            pickler_class = type("Pickler", (pickler_class,), members)
+        pickler_class(stream, pickle.HIGHEST_PROTOCOL).dump(value)
+        return torch.frombuffer(stream.getbuffer(), dtype=torch.uint8)
+
+    try:
+        return dump(pickle.Pickler)
+    except (pickle.PicklingError, AttributeError) as error:
+        # Lambdas and local classes, which Horovod sends with cloudpickle.
+        try:
+            import cloudpickle
+        except ImportError:
+            raise pickle.PicklingError(f"{error} (installing cloudpickle may help)") from error
+        return dump(cloudpickle.CloudPickler)
+
+
+def _unpickle(data: torch.Tensor, persistent_load: Callable[[Any], Any] | None = None) -> Any:
+    members = {"persistent_load": staticmethod(persistent_load)} if persistent_load else {}
+    return type("Unpickler", (pickle.Unpickler,), members)(io.BytesIO(data.numpy().data)).load()
+
+
+def broadcast_object(
+    value: Any,
+    root: int,
+    name: str,
+    persistent_id: Callable[[Any], Any] | None = None,
+    persistent_load: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Returns the root's value; on the root, the very object. The callables are pickle's hooks."""
+    is_root = current.job().placement.rank == root
+    length = torch.zeros(1, dtype=torch.int64, device="cpu")
+    if is_root:
+        try:
+            data = _pickle(value, persistent_id)
+        except Exception as error:
+            collectives.refuse(Kind.BROADCAST, f"{name}.length", error)
+            raise
+        length[0] = len(data)
+    collectives.broadcast(length, root, f"{name}.length", in_place=True, wait=True)
+    if not is_root:
+        data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
+    collectives.broadcast(data, root, f"{name}.bytes", in_place=True, wait=True)
+    return value if is_root else _unpickle(data, persistent_load)
+
+
+def allgather_object(value: Any, name: str) -> list[Any]:
+    try:
+        data = _pickle(value, None)
+    except Exception as error:
+        collectives.refuse(Kind.ALLGATHER, name, error)
+        raise
+    _, gathered = collectives.allgather(data, name, wait=True)
+    return [_unpickle(part) for part in gathered.output.split(gathered.rows)]
+
+
+def require_same(subject: str, facts: Mapping[str, str], name: str) -> None:
+    """Raises MismatchError on all ranks unless they all have these facts about these names."""
+    digest = hashlib.sha256(repr(sorted(facts.items())).encode()).digest()
+    word = int.from_bytes(digest[:7], "little")
+    extremes = torch.tensor([word, -word], device="cpu")
+    collectives.allreduce(extremes, name, (ReduceOp.MAX,), in_place=True, wait=True)
+    if extremes.sum() == 0:
+        return
+    by_rank = allgather_object(dict(facts), name)
+    lines = []
+    for key in sorted(set().union(*by_rank)):
+        said = [each.get(key, "missing") for each in by_rank]
+        other = next((rank for rank, fact in enumerate(said) if fact != said[0]), None)
+        if other is not None:
+            lines.append(f"\n  {key!r} is {said[0]} on rank 0 and {said[other]} on rank {other}")
+    if len(lines) > _MOST_DIFFERENCES_SHOWN:
+        more = len(lines) - _MOST_DIFFERENCES_SHOWN
+        lines[_MOST_DIFFERENCES_SHOWN:] = [f"\n  and {more} more"]
+    raise MismatchError(f"ranks disagree on {subject}:{''.join(lines)}")
+
+
+def describe(value: Any) -> str:
+    """A fact for `require_same`."""
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+    return "no tensor"
