@@ -35,6 +35,11 @@ def _poll(is_done: Callable[[], bool], pause: float) -> None:
             time.sleep(pause)
 
 
+def _finalize() -> None:
+    if not MPI.Is_finalized():
+        MPI.Finalize()
+
+
 class MpiTransport:
     def __init__(self, communicator: MPI.Comm, capacity: int, guard: Any) -> None:
         self._communicator = communicator
@@ -77,7 +82,7 @@ class MpiRendezvous(Rendezvous):
     def __init__(self, launched_size: int | None) -> None:
         if not MPI.Is_initialized():
             MPI.Init_thread(MPI.THREAD_MULTIPLE)
-            atexit.register(lambda: MPI.Is_finalized() or MPI.Finalize())
+            atexit.register(_finalize)
         self.rank, self.size = MPI.COMM_WORLD.Get_rank(), MPI.COMM_WORLD.Get_size()
         if launched_size not in (None, self.size):
             library = MPI.Get_library_version().split(",")[0].splitlines()[0].expandtabs(1)

@@ -60,8 +60,8 @@ class Reducer:
         """Sets the parameters. Those that were tracked before keep their name and state."""
         before = {id(gradient.parameter): gradient for gradient in self._gradients}
         self._gradients = [
-            before.pop(id(parameter), None) or self._hook(Gradient(name, parameter))
-            for name, parameter in parameters
+            before.pop(id(each)) if id(each) in before else self._hook(Gradient(name, each))
+            for name, each in parameters
         ]
         for gradient in before.values():
             self._unhook(gradient)

@@ -180,17 +180,17 @@ class _DistributedOptimizer:
 
 
 @functools.cache
-def _distributed_class(plain_class: type) -> type:
+def _distributed_class(plain_class: Any) -> Any:
     # Members go into the class itself, so that `super(type(opt), opt).step()` is the plain step.
     members = {**vars(_DistributedOptimizer), "__slots__": ("_wrapping",)}
     del members["__dict__"], members["__weakref__"]
-    return type(plain_class)(plain_class.__name__, (plain_class,), members)  # type: ignore[misc,no-any-return]
+    return type(plain_class)(plain_class.__name__, (plain_class,), members)
 
 
 def _wrap(
     plain: Any, named: list[tuple[str, torch.Tensor]], method: Method, op: int, passes: int
 ) -> Any:
-    distributed: Any = object.__new__(_distributed_class(type(plain)))
+    distributed: Any = object.__new__(_distributed_class(plain.__class__))
     distributed.__dict__ = plain.__dict__
     distributed._wrapping = _Wrapping(plain, named, method, op, passes)
     weakref.finalize(distributed, distributed._wrapping.reducer.release)
