@@ -1,0 +1,164 @@
+"""One rank of one side: `measure.py SIDE WORK...`. Rank 0 prints a JSON line for each work.
+
+A work is a kind and an argument, as in "allreduce 1 MiB" or "step wide". Every result is checked
+before it is timed.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from mpi4py import MPI
+from sides import SIDES, Side
+from torch.nn.functional import mse_loss
+from workloads import MESSAGE_BYTES, MODELS
+
+WORLD = MPI.COMM_WORLD
+WARM_UP_CALLS = 3
+SECONDS_PER_WORK = 1.5
+FEWEST_CALLS, MOST_CALLS = 5, 20_000
+
+
+def largest(value: float) -> float:
+    """Over the ranks. Sleeps while it waits, since MPI's spinning would starve ranks at work."""
+    array = np.array([value])
+    request = WORLD.Iallreduce(MPI.IN_PLACE, array, MPI.MAX)
+    while not request.Test():
+        time.sleep(0.001)
+    return float(array[0])
+
+
+def timed(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def median_milliseconds(call: Callable[[], object]) -> float:
+    """The median time of a call, on the rank where it is longest."""
+    estimate = largest(min(timed(call) for _ in range(WARM_UP_CALLS)))
+    calls = min(max(int(SECONDS_PER_WORK / estimate), FEWEST_CALLS), MOST_CALLS)
+    return largest(statistics.median(timed(call) for _ in range(calls))) * 1e3
+
+
+def resident_mebibytes() -> float:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields["VmRSS"].split()[0]) / 1024
+
+
+def allreduce(side: Side, size: str) -> float:
+    pattern = (torch.arange(MESSAGE_BYTES[size] // 4) % 251 + 1).float()
+    tensor = pattern * (WORLD.rank + 1)
+    call = side.summer(tensor)
+    call()
+    if not torch.equal(tensor, pattern * sum(range(1, WORLD.size + 1))):
+        raise AssertionError(f"wrong sum of {size}")
+    tensor.zero_()  # which stays finite however often it is summed
+    return median_milliseconds(call)
+
+
+def check_gradients(name: str, model: torch.nn.Module) -> None:
+    """Against one process on the whole batch."""
+    reference = MODELS[name].build()
+    inputs, targets = map(torch.cat, zip(*map(MODELS[name].batch, range(WORLD.size))))
+    mse_loss(reference(inputs), targets).backward()
+    for found, expected in zip(model.parameters(), reference.parameters()):
+        torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=1e-6)
+
+
+def training_step(side: Side, name: str, check: bool) -> Callable[[], None]:
+    model = MODELS[name].build()
+    module, optimizer = side.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    inputs, targets = MODELS[name].batch(WORLD.rank)
+
+    def run() -> None:
+        optimizer.zero_grad()
+        mse_loss(module(inputs), targets).backward()
+        optimizer.step()
+
+    # The second step is the one that is checked, as libraries lay out buckets in the first.
+    optimizer.param_groups[0]["lr"] = 0.0
+    run()
+    run()
+    if check and WORLD.rank == WORLD.size - 1:
+        check_gradients(name, model)
+    optimizer.param_groups[0]["lr"] = 0.01
+    largest(0)
+    return run
+
+
+def step(side: Side, name: str) -> float:
+    return median_milliseconds(training_step(side, name, check=type(side) is not Side))
+
+
+def tensors(side: Any, count: str) -> float:
+    """Microseconds for each of many small tensors that are all in flight at once."""
+    hvd = side.hvd
+    named = [(f"tensor {i}", torch.full((64,), float(i + WORLD.rank))) for i in range(int(count))]
+
+    def run() -> None:
+        for handle in [hvd.allreduce_async_(tensor, name=name) for name, tensor in named]:
+            hvd.synchronize(handle)
+
+    run()
+    means = torch.arange(len(named)) + (WORLD.size - 1) / 2
+    torch.testing.assert_close(torch.stack([tensor[0] for _, tensor in named]), means)
+    return median_milliseconds(run) * 1e3 / len(named)
+
+
+def idle(side: Side, _: str) -> float:
+    """Percent of a core."""
+    side.summer(torch.zeros(1))()
+    seconds, before = 3, time.process_time()
+    time.sleep(seconds)
+    return largest((time.process_time() - before) / seconds * 100)
+
+
+def memory(side: Side, name: str) -> float:
+    """Resident MiB while training. Only meaningful as the first work of a process."""
+    run = training_step(side, name, check=False)
+    for _ in range(5):
+        run()
+    return largest(resident_mebibytes())
+
+
+def growth(side: Any, count: str) -> float:
+    """Resident MiB gained over many operations, none of whose names ever repeats."""
+    hvd, tensor = side.hvd, torch.zeros(256)
+
+    def run(first: int, last: int) -> float:
+        for i in range(first, last, 2):
+            handle = hvd.allreduce_async(tensor, name=f"operation {i}")
+            hvd.allreduce(tensor)
+            hvd.synchronize(handle)
+        return resident_mebibytes()
+
+    settled = run(-2000, 0)
+    return largest(run(0, int(count)) - settled)
+
+
+KINDS = {kind.__name__: kind for kind in (allreduce, step, tensors, idle, memory, growth)}
+
+
+def main(side_name: str, *works: str) -> None:
+    side = SIDES[side_name]()
+    for work in works:
+        kind, _, argument = work.partition(" ")
+        value = KINDS[kind](side, argument)
+        gc.collect()
+        if WORLD.rank == 0:
+            print(json.dumps({"work": work, "value": value}), flush=True)
+    side.close()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
