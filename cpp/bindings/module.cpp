@@ -1,8 +1,11 @@
 // perseus._core. Its Python signatures are in perseus/_core.pyi.
 
+#include <linux/memfd.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
@@ -117,6 +120,12 @@ std::shared_ptr<Rank> start(const Topology& topology, const Options& options, in
   return std::make_shared<Rank>(topology, options, std::move(wiring));
 }
 
+long checked(long result) {
+  if (result >= 0) return result;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw py::error_already_set();
+}
+
 void translate_errors(std::exception_ptr error) {
   const auto raise = [](const char* type, const std::exception& cause) {
     // A name, or a transport's message, need not be valid UTF-8.
@@ -182,7 +191,10 @@ void define_setup(py::module_& module) {
   module.def("transport_bytes", [](const Topology& topology, const Options& options) {
     return Layout(topology, options).transport_bytes;
   });
-  module.def("new_wake_fd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
+  // Python has neither call if it was built against an old C library, as conda's is.
+  module.def("new_memory_fd",
+             [] { return checked(syscall(SYS_memfd_create, "perseus", MFD_CLOEXEC)); });
+  module.def("new_wake_fd", [] { return checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)); });
   module.def("kernel_name", kernel_name);
   module.def("start", start);
 }

@@ -46,22 +46,32 @@ class HostLinks:
 
     def connect(self, placement: Placement, secret: bytes) -> None:
         """Links each rank to its leader, who hands out the host's memory."""
-        if placement.leader == self._rank:
-            self.links = handshake.admit(
-                self._listener, secret, placement.local_ranks[1:], self._cleanup
-            )
-            self._own(os.memfd_create("perseus"), _core.new_wake_fd())
+        try:
+            if placement.leader == self._rank:
+                self._lead(placement.local_ranks[1:], secret)
+            else:
+                self._follow(placement.leader, secret)
+        except Exception:
             for link in self.links.values():
-                socket.send_fds(link, [b"m"], [self.memory_fd, self.wake_fd])
-        else:
-            link = self.links[placement.leader]
-            link.settimeout(handshake.TIMEOUT_SECONDS)
-            handshake.greet(link, secret, self._rank)
-            _, fds, _, _ = socket.recv_fds(link, 1, 2)
-            if len(fds) != 2:
-                raise ConnectionError(f"rank {placement.leader} did not share its memory")
-            self._own(*fds)
-        self._listener.close()
+                link.close()  # or the other end would wait until its timeout
+            raise
+        finally:
+            self._listener.close()
+
+    def _lead(self, followers: Sequence[int], secret: bytes) -> None:
+        self.links = handshake.admit(self._listener, secret, followers, self._cleanup)
+        self._own(_core.new_memory_fd(), _core.new_wake_fd())
+        for link in self.links.values():
+            socket.send_fds(link, [b"m"], [self.memory_fd, self.wake_fd])
+
+    def _follow(self, leader: int, secret: bytes) -> None:
+        link = self.links[leader]
+        link.settimeout(handshake.TIMEOUT_SECONDS)
+        handshake.greet(link, secret, self._rank)
+        _, fds, _, _ = socket.recv_fds(link, 1, 2)
+        if len(fds) != 2:
+            raise ConnectionError(f"rank {leader} did not share its memory")
+        self._own(*fds)
 
     def _own(self, memory_fd: int, wake_fd: int) -> None:
         self.memory_fd, self.wake_fd = memory_fd, wake_fd
