@@ -31,7 +31,12 @@ void HostGroup::allreduce(const Payload& payload, const Reduction& reduction,
 void HostGroup::reduce_whole(const Payload& payload, Range chunk, const Codec& codec) {
   payload.pack(chunk, codec.pack, slots_.outgoing(slots_.rank()));
   slots_.flip();
-  payload.unpack(chunk, codec.reduce, incoming_at(0), slots_.ranks());
+  const std::byte** const sources = incoming_at(0);
+  // Reading its own slot back would take the lines from the cores that are reading them.
+  if (const std::byte* own = payload.already_packed(chunk, codec.pack)) {
+    sources[slots_.rank()] = own;
+  }
+  payload.unpack(chunk, codec.reduce, sources, slots_.ranks());
 }
 
 // Each owner reduces a slice and publishes the result, which all ranks then collect.

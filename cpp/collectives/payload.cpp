@@ -30,10 +30,14 @@ void Payload::add(const Payload& other) {
   for (Segment* segment : other.segments_) add(*segment);
 }
 
+size_t Payload::index_of(size_t element) const {
+  return std::upper_bound(ends_.begin(), ends_.end(), element) - ends_.begin();
+}
+
 // Calls visit(segment, first element within it, elements) for each piece of the range.
 template <typename Visit>
 void Payload::for_each(Range range, Visit visit) const {
-  size_t index = std::upper_bound(ends_.begin(), ends_.end(), range.first) - ends_.begin();
+  size_t index = index_of(range.first);
   for (size_t at = range.first, end = at + range.count; at < end; ++index) {
     Segment& segment = *segments_[index];
     const size_t count = std::min(end, ends_[index]) - at;
@@ -54,6 +58,13 @@ void Payload::pack(Range range, const Recipe& recipe, std::byte* buffer) const {
     }
     buffer += count * size_of(recipe.to);
   });
+}
+
+const std::byte* Payload::already_packed(Range range, const Recipe& recipe) const {
+  const size_t index = index_of(range.first);
+  if (!is_copy(recipe) || range.first + range.count > ends_[index]) return nullptr;
+  const Segment& segment = *segments_[index];
+  return segment.in + (range.first - (ends_[index] - segment.count)) * size_of(recipe.from);
 }
 
 void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers,

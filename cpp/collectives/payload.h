@@ -38,6 +38,8 @@ class Payload {
 
   // Converts the inputs in `range` into `buffer`.
   void pack(Range range, const Recipe& recipe, std::byte* buffer) const;
+  // Where an input holds just what pack() would give, if one does.
+  const std::byte* already_packed(Range range, const Recipe& recipe) const;
   // Combines buffers, which each hold `range`, into the outputs. Moves `buffers` along.
   void unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count) const;
   void unpack(Range range, const Recipe& recipe, const std::byte* buffer) const {
@@ -54,6 +56,7 @@ class Payload {
   }
 
  private:
+  size_t index_of(size_t element) const;
   template <typename Visit>
   void for_each(Range range, Visit visit) const;
 

@@ -14,7 +14,7 @@ using std::chrono::microseconds;
 
 // On one host a chunk stays in the L2 cache. Between hosts it is also what goes into one exchange,
 // which has to be large; the lanes share a budget.
-constexpr size_t kCachedSlot = 128 << 10;
+constexpr size_t kCachedSlot = 256 << 10;
 constexpr size_t kCrowdedSlot = 512 << 10;
 constexpr size_t kNetworkSlotsBudget = 8 << 20;
 constexpr size_t kLargestNetworkSlot = 2 << 20;

@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 #include <optional>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,7 @@ struct Task {
   // Returns the error of the operations, if any. Throwing ends the job.
   std::function<std::exception_ptr(Lane&, const std::vector<OperationPtr>&)> run;
   int lane = 0;
+  bool follows_all = false;  // it writes a tensor that an earlier task writes too
 };
 
 // Tasks in their agreed order. They go to the lanes in turn, never to whichever is idle, since all
@@ -23,7 +25,8 @@ struct Task {
 class TaskQueue {
  public:
   // At most `concurrency` tasks run at once. Ranks may differ in that without deadlock, because the
-  // oldest task that can start always starts first.
+  // oldest task that can start always starts first. Tasks that write the same tensor, as the
+  // entries of a state_dict with tied weights do, never run side by side.
   TaskQueue(int lanes, int concurrency) : lane_is_busy_(lanes), concurrency_(concurrency) {}
 
   void push(Task task);
@@ -42,7 +45,11 @@ class TaskQueue {
  private:
   std::deque<Task>::const_iterator first_startable() const;
 
+  template <typename Visit>
+  void for_each_output(const Task& task, Visit visit) const;
+
   std::deque<Task> waiting_;
+  std::unordered_multiset<const std::byte*> outputs_;  // of the waiting and the running tasks
   std::vector<bool> lane_is_busy_;
   int concurrency_;
   int running_ = 0;

@@ -24,7 +24,6 @@ class SharedSlots {
   int ranks() const { return ranks_; }
   size_t slot_bytes() const { return slot_bytes_; }
 
-  // The slots of a set are adjacent.
   std::byte* outgoing(int rank) const { return slot(phase_, rank); }
   const std::byte* incoming(int rank) const { return slot(phase_ - 1, rank); }
 
@@ -38,7 +37,9 @@ class SharedSlots {
     alignas(kCacheLine) Bell all_arrived;
   };
 
+  // Two ranks swap slots each time, so that each writes to lines that its last read has cached.
   std::byte* slot(uint64_t phase, int rank) const {
+    if (ranks_ == 2) rank ^= static_cast<int>((phase >> 1) & 1);
     return slots_ + ((phase & 1) * ranks_ + rank) * slot_bytes_;
   }
 

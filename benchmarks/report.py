@@ -1,0 +1,91 @@
+"""Results as Markdown tables and as a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import plan
+from matplotlib.figure import Figure
+
+Results = Mapping[plan.Key, float]
+
+SIDES = ("Perseus", "Horovod", "DDP", "MPI", "alone")
+FOOTPRINTS = {
+    plan.TENSORS[0]: "µs a tensor, 400 in flight",
+    plan.TENSORS[1]: "µs a tensor, 4,000 in flight",
+    plan.IDLE: "% of a core while idle",
+    plan.MEMORY: "resident MiB, training `wide`",
+    plan.GROWTH: "MiB gained over 100,000 operations",
+}
+
+
+def _number(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _works(ranks: int) -> list[str]:
+    return [work for works in plan.timed_works(ranks) for work in works]
+
+
+def _verdict(results: Results, ranks: int, work: str) -> list[str]:
+    goal = plan.goal(ranks, work)
+    peers = {
+        side: results[ranks, work, side] for side in goal.peers if (ranks, work, side) in results
+    }
+    if not peers or (ranks, work, "Perseus") not in results:
+        return ["", "not finished"]
+    best = min(peers, key=peers.__getitem__)
+    ratio = peers[best] / results[ranks, work, "Perseus"]
+    return [
+        f"{_number(ratio)}x {best}",
+        f"{goal.ratio:g}x, {'met' if ratio >= goal.ratio else 'MISSED'}",
+    ]
+
+
+def tables(results: Results, sizes: Sequence[int]) -> str:
+    def cells(ranks: int, work: str) -> list[str]:
+        return [_number(results.get((ranks, work, side))) for side in SIDES]
+
+    rows = [
+        [str(ranks), work, *cells(ranks, work), *_verdict(results, ranks, work)]
+        for ranks in sizes
+        for work in _works(ranks)
+    ]
+    text = _table(["ranks", "work, ms", *SIDES, "speed", "goal"], rows)
+    if 2 in sizes:
+        rows = [[label, *cells(2, work)] for work, label in FOOTPRINTS.items()]
+        text += "\n" + _table(["at 2 ranks", *SIDES], rows)
+    return text
+
+
+def plot(results: Results, sizes: Sequence[int], path: Path) -> None:
+    figure = Figure(figsize=(9, 2.6 * len(sizes)), layout="constrained")
+    peers = SIDES[1:]
+    for ranks, (axes,) in zip(sizes, figure.subplots(len(sizes), squeeze=False)):
+        works = [work for work in _works(ranks) if (ranks, work, "Perseus") in results]
+        for offset, side in enumerate(peers):
+            ratios = {
+                index + 0.22 * (min(offset, 2) - 1): results[ranks, work, side]
+                / results[ranks, work, "Perseus"]
+                for index, work in enumerate(works)
+                if (ranks, work, side) in results
+            }
+            heights = [ratio - 1 for ratio in ratios.values()]
+            label = "no communication" if side == "alone" else side
+            bars = axes.bar(list(ratios), heights, 0.21, bottom=1, label=label)
+            axes.bar_label(bars, [_number(float(f"{r:.2g}")) for r in ratios.values()], fontsize=7)
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set(yscale="log", title=f"{ranks} ranks", ylabel="time / Perseus's time")
+        axes.set_xticks(range(len(works)), [work.replace(" ", "\n", 1) for work in works])
+        axes.use_sticky_edges = False
+        axes.margins(y=0.15)
+    figure.axes[0].legend(ncols=len(peers), fontsize=8)
+    figure.savefig(path, dpi=100)
