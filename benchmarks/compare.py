@@ -26,9 +26,9 @@ ENVIRONMENT = {
 }
 
 
-def launch(ranks: int, side: str, works: Iterable[str], deadline: float) -> dict[str, float]:
-    """The works that were finished by the deadline. A wrong result stops the benchmark."""
-    command = ["mpirun", "-np", str(ranks), sys.executable, str(HERE / "measure.py"), side, *works]
+def launch(ranks: int, sides: str, works: Iterable[str], deadline: float) -> dict[str, dict[str, float]]:
+    """By work and side, what was finished by the deadline. A wrong result stops the benchmark."""
+    command = ["mpirun", "-np", str(ranks), sys.executable, str(HERE / "measure.py"), sides, *works]
     with tempfile.TemporaryDirectory() as directory:
         process = subprocess.Popen(
             command,
@@ -41,19 +41,19 @@ def launch(ranks: int, side: str, works: Iterable[str], deadline: float) -> dict
         try:
             output, errors = process.communicate(timeout=deadline)
             if process.returncode:
-                raise SystemExit(f"{side} failed at {ranks} ranks:\n{output}{errors}")
+                raise SystemExit(f"{sides} failed at {ranks} ranks:\n{output}{errors}")
         except subprocess.TimeoutExpired:
             process.terminate()  # mpirun ends its ranks
             output, _ = process.communicate()
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return {row["work"]: row["value"] for row in rows}
+    return {row["work"]: row["values"] for row in rows}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8, 32])
-    parser.add_argument("--rounds", type=int, default=9, help="at 2 ranks; other sizes get one")
-    parser.add_argument("--deadline", type=float, default=180, help="seconds for each launch")
+    parser.add_argument("--rounds", type=int, default=5, help="at 2 ranks; other sizes get one")
+    parser.add_argument("--deadline", type=float, default=600, help="seconds for each launch")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder")
     return parser.parse_args()
 
@@ -62,15 +62,12 @@ def main() -> None:
     arguments = parse_arguments()
     samples: dict[plan.Key, list[float]] = collections.defaultdict(list)
     for ranks in arguments.ranks:
-        launches = list(plan.launches(ranks))
-        if ranks == 2:
-            launches = launches * arguments.rounds + list(plan.footprint_launches())
-        for side, works in launches:
-            values = launch(ranks, side, works, arguments.deadline)
-            shown = ", ".join(f"{work} {value:.4g}" for work, value in values.items())
-            print(f"{ranks} ranks, {side}: {shown}", file=sys.stderr, flush=True)
-            for work, value in values.items():
-                samples[ranks, work, side].append(value)
+        for sides, works in plan.launches(ranks, arguments.rounds):
+            for work, values in launch(ranks, sides, works, arguments.deadline).items():
+                shown = ", ".join(f"{side} {value:.4g}" for side, value in values.items())
+                print(f"{ranks} ranks, {work}: {shown}", file=sys.stderr, flush=True)
+                for side, value in values.items():
+                    samples[ranks, work, side].append(value)
 
     results = {key: statistics.median(values) for key, values in samples.items()}
     text = report.tables(results, arguments.ranks)

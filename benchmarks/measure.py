@@ -1,4 +1,4 @@
-"""One rank of one side: `measure.py SIDE WORK...`. Rank 0 prints a JSON line for each work.
+"""One rank of a launch: `measure.py SIDE,SIDE... WORK...`. Rank 0 prints JSON lines.
 
 A work is a kind and an argument, as in "allreduce 1 MiB" or "step wide". Every result is checked
 before it is timed.
@@ -8,46 +8,16 @@ from __future__ import annotations
 
 import gc
 import json
-import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from mpi4py import MPI
-from sides import SIDES, Side
+from sides import SIDES, Alone, Side
+from timing import WORLD, Call, largest, milliseconds
 from torch.nn.functional import mse_loss
 from workloads import MESSAGE_BYTES, MODELS
-
-WORLD = MPI.COMM_WORLD
-WARM_UP_CALLS = 3
-SECONDS_PER_WORK = 1.0
-FEWEST_CALLS, MOST_CALLS = 5, 20_000
-
-
-def largest(value: float) -> float:
-    """Over the ranks. Sleeps while it waits, since MPI's spinning would starve ranks at work."""
-    array = np.array([value])
-    request = WORLD.Iallreduce(MPI.IN_PLACE, array, MPI.MAX)
-    while not request.Test():
-        time.sleep(0.001)
-    return float(array[0])
-
-
-def timed(call: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
-def median_milliseconds(call: Callable[[], object]) -> float:
-    """The median time of a call, on the rank where it is longest."""
-    estimate = largest(min(timed(call) for _ in range(WARM_UP_CALLS)))
-    calls = min(max(int(SECONDS_PER_WORK / estimate), FEWEST_CALLS), MOST_CALLS)
-    return largest(statistics.median(timed(call) for _ in range(calls))) * 1e3
 
 
 def resident_mebibytes() -> float:
@@ -55,7 +25,7 @@ def resident_mebibytes() -> float:
     return int(fields["VmRSS"].split()[0]) / 1024
 
 
-def allreduce(side: Side, size: str) -> float:
+def allreduce(side: Side, size: str) -> Call:
     pattern = (torch.arange(MESSAGE_BYTES[size] // 4) % 251 + 1).float()
     tensor = pattern * (WORLD.rank + 1)
     call = side.summer(tensor)
@@ -63,7 +33,7 @@ def allreduce(side: Side, size: str) -> float:
     if not torch.equal(tensor, pattern * sum(range(1, WORLD.size + 1))):
         raise AssertionError(f"wrong sum of {size}")
     tensor.zero_()  # which stays finite however often it is summed
-    return median_milliseconds(call)
+    return call
 
 
 def check_gradients(name: str, model: torch.nn.Module) -> None:
@@ -75,7 +45,7 @@ def check_gradients(name: str, model: torch.nn.Module) -> None:
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-3, atol=1e-6)
 
 
-def training_step(side: Side, name: str, check: bool) -> Callable[[], None]:
+def training_step(side: Side, name: str, check: bool) -> Call:
     model = MODELS[name].build()
     module, optimizer = side.distribute(model, torch.optim.SGD(model.parameters(), lr=0.01))
     inputs, targets = MODELS[name].batch(WORLD.rank)
@@ -96,12 +66,12 @@ def training_step(side: Side, name: str, check: bool) -> Callable[[], None]:
     return run
 
 
-def step(side: Side, name: str) -> float:
-    return median_milliseconds(training_step(side, name, check=type(side) is not Side))
+def step(side: Side, name: str) -> Call:
+    return training_step(side, name, check=type(side) is not Alone)
 
 
-def tensors(side: Any, count: str) -> float:
-    """Microseconds for each of many small tensors that are all in flight at once."""
+def tensors(side: Any, count: str) -> Call:
+    """Many small tensors that are all in flight at once."""
     hvd = side.hvd
     named = [(f"tensor {i}", torch.full((64,), float(i + WORLD.rank))) for i in range(int(count))]
 
@@ -112,7 +82,7 @@ def tensors(side: Any, count: str) -> float:
     run()
     means = torch.arange(len(named)) + (WORLD.size - 1) / 2
     torch.testing.assert_close(torch.stack([tensor[0] for _, tensor in named]), means)
-    return median_milliseconds(run) * 1e3 / len(named)
+    return run
 
 
 def idle(side: Side, _: str) -> float:
@@ -146,18 +116,26 @@ def growth(side: Any, count: str) -> float:
     return largest(run(0, int(count)) - settled)
 
 
-KINDS = {kind.__name__: kind for kind in (allreduce, step, tensors, idle, memory, growth)}
+TIMED = {kind.__name__: kind for kind in (allreduce, step, tensors)}
+COUNTED = {kind.__name__: kind for kind in (idle, memory, growth)}
 
 
-def main(side_name: str, *works: str) -> None:
-    side = SIDES[side_name]()
+def main(side_names: str, *works: str) -> None:
+    sides = {name: SIDES[name]() for name in side_names.split(",")}
     for work in works:
         kind, _, argument = work.partition(" ")
-        value = KINDS[kind](side, argument)
+        able = {name: side for name, side in sides.items() if kind not in side.cannot}
+        if kind in TIMED:
+            values = milliseconds([TIMED[kind](side, argument) for side in able.values()])
+        else:
+            values = [COUNTED[kind](side, argument) for side in able.values()]
+        if kind == "tensors":
+            values = [value * 1e3 / int(argument) for value in values]  # microseconds for each
         gc.collect()
         if WORLD.rank == 0:
-            print(json.dumps({"work": work, "value": value}), flush=True)
-    side.close()
+            print(json.dumps({"work": work, "values": dict(zip(able, values))}), flush=True)
+    for side in sides.values():
+        side.close()
 
 
 if __name__ == "__main__":

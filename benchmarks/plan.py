@@ -41,24 +41,20 @@ def goal(ranks: int, work: str) -> Goal:
     return _GOALS_AT_TWO_RANKS[work] if ranks == 2 else Goal(("Horovod", "DDP"), 1)
 
 
-def timed_works(ranks: int) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The allreduces and the steps."""
+def timed_works(ranks: int) -> tuple[str, ...]:
     if ranks <= MOST_RANKS_FOR_LARGE_WORK:
-        return MESSAGES, STEPS
-    return SMALL_MESSAGES, ("step slim", "step deep")
+        return (*MESSAGES, *STEPS)
+    return (*SMALL_MESSAGES, "step slim", "step deep")
 
 
-def launches(ranks: int) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """One round. Sides that are compared run one after the other, so they meet the same noise."""
-    messages, steps = timed_works(ranks)
-    for side in ("MPI", "Perseus", "Horovod", "DDP"):
-        yield side, messages
-    for side in ("Horovod", "DDP", "Perseus", "alone"):
-        yield side, steps
-
-
-def footprint_launches() -> Iterator[tuple[str, tuple[str, ...]]]:
-    yield "alone", (MEMORY,)
-    yield "DDP", (MEMORY, IDLE)
-    yield "Horovod", (MEMORY, IDLE, *TENSORS)
-    yield "Perseus", (MEMORY, IDLE, *TENSORS, GROWTH)
+def launches(ranks: int, rounds: int) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The sides and the works of each mpirun."""
+    for _ in range(rounds if ranks == 2 else 1):
+        yield "Perseus,DDP,MPI,alone", timed_works(ranks)
+        # Its background thread keeps a core busy, which would slow the others down.
+        yield "Horovod", timed_works(ranks)
+    if ranks == 2:
+        yield "alone", (MEMORY,)
+        yield "DDP", (MEMORY, IDLE)
+        yield "Horovod", (MEMORY, IDLE, *TENSORS)
+        yield "Perseus", (MEMORY, IDLE, *TENSORS, GROWTH)

@@ -31,10 +31,6 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _works(ranks: int) -> list[str]:
-    return [work for works in plan.timed_works(ranks) for work in works]
-
-
 def _verdict(results: Results, ranks: int, work: str) -> list[str]:
     goal = plan.goal(ranks, work)
     peers = {
@@ -57,7 +53,7 @@ def tables(results: Results, sizes: Sequence[int]) -> str:
     rows = [
         [str(ranks), work, *cells(ranks, work), *_verdict(results, ranks, work)]
         for ranks in sizes
-        for work in _works(ranks)
+        for work in plan.timed_works(ranks)
     ]
     text = _table(["ranks", "work, ms", *SIDES, "speed", "goal"], rows)
     if 2 in sizes:
@@ -70,7 +66,7 @@ def plot(results: Results, sizes: Sequence[int], path: Path) -> None:
     figure = Figure(figsize=(9, 2.6 * len(sizes)), layout="constrained")
     peers = SIDES[1:]
     for ranks, (axes,) in zip(sizes, figure.subplots(len(sizes), squeeze=False)):
-        works = [work for work in _works(ranks) if (ranks, work, "Perseus") in results]
+        works = [work for work in plan.timed_works(ranks) if (ranks, work, "Perseus") in results]
         for offset, side in enumerate(peers):
             ratios = {
                 index + 0.22 * (min(offset, 2) - 1): results[ranks, work, side]

@@ -14,7 +14,7 @@ from torch import nn
 
 
 class Side:
-    """No communication: the limit for a training step."""
+    cannot: tuple[str, ...] = ()  # kinds of work
 
     def summer(self, tensor: torch.Tensor) -> Callable[[], object]:
         """A call that sums `tensor` over the ranks, in place."""
@@ -27,7 +27,15 @@ class Side:
         pass
 
 
+class Alone(Side):
+    """No communication: the limit for a training step."""
+
+    cannot = ("allreduce",)
+
+
 class RawMpi(Side):
+    cannot = ("step",)
+
     def summer(self, tensor: torch.Tensor) -> Callable[[], object]:
         array = tensor.numpy()
         return lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
@@ -71,5 +79,5 @@ SIDES: dict[str, Callable[[], Side]] = {
     "Horovod": lambda: HorovodApi("horovod.torch"),
     "DDP": Ddp,
     "MPI": RawMpi,
-    "alone": Side,
+    "alone": Alone,
 }
