@@ -26,7 +26,9 @@ ENVIRONMENT = {
 }
 
 
-def launch(ranks: int, sides: str, works: Iterable[str], deadline: float) -> dict[str, dict[str, float]]:
+def launch(
+    ranks: int, sides: str, works: Iterable[str], deadline: float
+) -> dict[str, dict[str, float]]:
     """By work and side, what was finished by the deadline. A wrong result stops the benchmark."""
     command = ["mpirun", "-np", str(ranks), sys.executable, str(HERE / "measure.py"), sides, *works]
     with tempfile.TemporaryDirectory() as directory:

@@ -5,6 +5,7 @@ namespace {
 
 // Up to this many bytes from all ranks together, reading them all beats a second wait.
 constexpr size_t kSmallMessage = 64 << 10;
+constexpr size_t kBlockInL1 = 8 << 10;
 
 }  // namespace
 
@@ -15,13 +16,20 @@ void HostGroup::allreduce(const Payload& payload, const Reduction& reduction,
   const DType widest = bridge ? partial_type(reduction.type, reduction.postscale) : reduction.type;
   const size_t step = slots_.slot_bytes() / size_of(widest);
   const int ranks = slots_.ranks();
+  const bool small = payload.count() * size_of(reduction.type) * ranks <= kSmallMessage;
+  const bool direct =
+      !small && !bridge && payload.can_stand_in_for_packed(Codec::exact(reduction).pack);
   for (size_t first = 0; first < payload.count(); first += step) {
     const Range chunk = payload.window(first, step);
     backoff_.reduce(reduction, first, [&](const Codec& codec) {
-      // Two ranks move the same bytes either way.
-      const bool whole = ranks <= 2 || chunk.count * codec.wire_size() * ranks <= kSmallMessage;
-      if (bridge || codec.lossy || !whole) return reduce_in_slices(payload, chunk, codec, bridge);
-      reduce_whole(payload, chunk, codec);
+      if (bridge || codec.lossy) return reduce_in_slices(payload, chunk, codec, bridge);
+      if (small) {
+        reduce_whole(payload, chunk, codec);
+      } else if (direct) {
+        reduce_directly(payload, chunk, codec);
+      } else {
+        reduce_in_slices(payload, chunk, codec, nullptr);
+      }
       return true;
     });
   }
@@ -31,12 +39,7 @@ void HostGroup::allreduce(const Payload& payload, const Reduction& reduction,
 void HostGroup::reduce_whole(const Payload& payload, Range chunk, const Codec& codec) {
   payload.pack(chunk, codec.pack, slots_.outgoing(slots_.rank()));
   slots_.flip();
-  const std::byte** const sources = incoming_at(0);
-  // Reading its own slot back would take the lines from the cores that are reading them.
-  if (const std::byte* own = payload.already_packed(chunk, codec.pack)) {
-    sources[slots_.rank()] = own;
-  }
-  payload.unpack(chunk, codec.reduce, sources, slots_.ranks());
+  payload.unpack(chunk, codec.reduce, incoming_at(0), slots_.ranks(), -1);
 }
 
 // Each owner reduces a slice and publishes the result, which all ranks then collect.
@@ -47,17 +50,38 @@ bool HostGroup::reduce_in_slices(const Payload& payload, Range chunk, const Code
   slots_.flip();
   const Range own = slice_of(chunk.count, owners, slots_.rank());
   const bool finite = own.count == 0 || reduce_own_slice(own, chunk.first, codec, bridge);
-  if (!slots_.flip(finite || !codec.lossy)) return false;
-  payload.unpack(chunk, codec.unpack, slots_.incoming(0));
+  if (!slots_.meet(finite || !codec.lossy)) return false;
+  for (int owner = 0; owner < owners; ++owner) collect(payload, chunk, codec, owner, owners);
   return true;
 }
 
-// The results of all owners are laid end to end in the first outgoing slot.
+// The same, and ranks may mix the two, but an owner's slice goes from tensor to tensor.
+void HostGroup::reduce_directly(const Payload& payload, Range chunk, const Codec& codec) {
+  const int me = slots_.rank();
+  const int ranks = slots_.ranks();
+  const size_t width = codec.wire_size();
+  const Range own = slice_of(chunk.count, ranks, me);
+  const size_t end = own.first + own.count;
+  payload.pack({chunk.first, own.first}, codec.pack, slots_.outgoing(me));
+  payload.pack({chunk.first + end, chunk.count - end}, codec.pack,
+               slots_.outgoing(me) + end * width);
+  slots_.flip();
+  for (size_t at = own.first; at < end; at += kBlockInL1 / width) {
+    const Range block{chunk.first + at, std::min(kBlockInL1 / width, end - at)};
+    payload.unpack(block, codec.reduce, incoming_at(at * width), ranks, me);
+    payload.read(block, results_of(me) + at * width, width);
+  }
+  slots_.meet();
+  for (int owner = 0; owner < ranks; ++owner) {
+    if (owner != me) collect(payload, chunk, codec, owner, ranks);
+  }
+}
+
 bool HostGroup::reduce_own_slice(Range slice, size_t chunk, const Codec& codec,
                                  const Bridge* bridge) {
   const size_t offset = slice.first * codec.wire_size();
   const std::byte** const sources = incoming_at(offset);
-  std::byte* const result = slots_.outgoing(0) + offset;
+  std::byte* const result = results_of(slots_.rank()) + offset;
   const Recipe& reduce = codec.reduce;
   if (!bridge) return combine(reduce, sources, slots_.ranks(), result, slice.count);
 
@@ -68,6 +92,19 @@ bool HostGroup::reduce_own_slice(Range slice, size_t chunk, const Codec& codec,
   Segment partial{partial_.data(), partial_.data(), slice.count};
   bridge->reduce(partial, type, chunk, codec.lossy);
   return convert({type, reduce.to, reduce.scale}, partial_.data(), result, slice.count);
+}
+
+void HostGroup::collect(const Payload& payload, Range chunk, const Codec& codec, int owner,
+                        int owners) {
+  const Range slice = slice_of(chunk.count, owners, owner);
+  payload.unpack({chunk.first + slice.first, slice.count}, codec.unpack,
+                 results_of(owner) + slice.first * codec.wire_size());
+}
+
+// Over a neighbour's contribution: those cache lines have just moved to the owner's core, and the
+// neighbour's reading takes them back to where they are written next.
+std::byte* HostGroup::results_of(int owner) const {
+  return slots_.incoming((owner + 1) % slots_.ranks());
 }
 
 const std::byte** HostGroup::incoming_at(size_t offset) {

@@ -31,7 +31,10 @@ class HostGroup {
   void reduce_whole(const Payload& payload, Range chunk, const Codec& codec);
   bool reduce_in_slices(const Payload& payload, Range chunk, const Codec& codec,
                         const Bridge* bridge);
+  void reduce_directly(const Payload& payload, Range chunk, const Codec& codec);
   bool reduce_own_slice(Range slice, size_t chunk, const Codec& codec, const Bridge* bridge);
+  void collect(const Payload& payload, Range chunk, const Codec& codec, int owner, int owners);
+  std::byte* results_of(int owner) const;
   const std::byte** incoming_at(size_t offset);
 
   SharedSlots slots_;

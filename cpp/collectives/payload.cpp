@@ -30,14 +30,10 @@ void Payload::add(const Payload& other) {
   for (Segment* segment : other.segments_) add(*segment);
 }
 
-size_t Payload::index_of(size_t element) const {
-  return std::upper_bound(ends_.begin(), ends_.end(), element) - ends_.begin();
-}
-
 // Calls visit(segment, first element within it, elements) for each piece of the range.
 template <typename Visit>
 void Payload::for_each(Range range, Visit visit) const {
-  size_t index = index_of(range.first);
+  size_t index = std::upper_bound(ends_.begin(), ends_.end(), range.first) - ends_.begin();
   for (size_t at = range.first, end = at + range.count; at < end; ++index) {
     Segment& segment = *segments_[index];
     const size_t count = std::min(end, ends_[index]) - at;
@@ -60,20 +56,26 @@ void Payload::pack(Range range, const Recipe& recipe, std::byte* buffer) const {
   });
 }
 
-const std::byte* Payload::already_packed(Range range, const Recipe& recipe) const {
-  const size_t index = index_of(range.first);
-  if (!is_copy(recipe) || range.first + range.count > ends_[index]) return nullptr;
-  const Segment& segment = *segments_[index];
-  return segment.in + (range.first - (ends_[index] - segment.count)) * size_of(recipe.from);
+bool Payload::can_stand_in_for_packed(const Recipe& recipe) const {
+  if (!is_copy(recipe) || check_finite_) return false;
+  if (segments_.size() < 2) return true;
+  std::vector<std::pair<const std::byte*, size_t>> outputs;
+  for (const Segment* segment : segments_) {
+    outputs.emplace_back(segment->out, segment->count * size_of(recipe.from));
+  }
+  std::sort(outputs.begin(), outputs.end());
+  const auto overlap = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
+  return std::adjacent_find(outputs.begin(), outputs.end(), overlap) == outputs.end();
 }
 
-void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers,
-                     int buffer_count) const {
+void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,
+                     int own) const {
   const bool just_copy = buffer_count == 1 && is_copy(recipe) && !check_finite_;
   for_each(range, [&](Segment& segment, size_t first, size_t count) {
     std::byte* const out = segment.out + first * size_of(recipe.to);
+    if (own >= 0) buffers[own] = segment.in + first * size_of(recipe.from);
     if (just_copy) {
-      std::memcpy(out, buffers[0], count * size_of(recipe.to));
+      std::memmove(out, buffers[0], count * size_of(recipe.to));
     } else if (!combine(recipe, buffers, buffer_count, out, count) && check_finite_) {
       segment.out_is_finite = false;
     }
@@ -81,10 +83,10 @@ void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffer
   });
 }
 
-void Payload::read(Range range, std::byte* buffer) const {
+void Payload::read(Range range, std::byte* buffer, size_t width) const {
   for_each(range, [&](Segment& segment, size_t first, size_t count) {
-    std::memcpy(buffer, segment.out + first, count);
-    buffer += count;
+    std::memcpy(buffer, segment.out + first * width, count * width);
+    buffer += count * width;
   });
 }
 

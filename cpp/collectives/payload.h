@@ -38,16 +38,19 @@ class Payload {
 
   // Converts the inputs in `range` into `buffer`.
   void pack(Range range, const Recipe& recipe, std::byte* buffer) const;
-  // Where an input holds just what pack() would give, if one does.
-  const std::byte* already_packed(Range range, const Recipe& recipe) const;
+  // Whether the inputs are what pack() would give, and stay so while other outputs are written.
+  bool can_stand_in_for_packed(const Recipe& recipe) const;
   // Combines buffers, which each hold `range`, into the outputs. Moves `buffers` along.
-  void unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count) const;
+  // The inputs stand in for the buffer with the index `own`, unless that is negative.
+  void unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,
+              int own) const;
   void unpack(Range range, const Recipe& recipe, const std::byte* buffer) const {
-    unpack(range, recipe, &buffer, 1);
+    unpack(range, recipe, &buffer, 1, -1);
   }
 
+  // Copies out the outputs, whose elements have `width` bytes.
+  void read(Range range, std::byte* buffer, size_t width = 1) const;
   // For payloads of plain bytes, which live in the outputs alone.
-  void read(Range range, std::byte* buffer) const;
   void write(Range range, const std::byte* buffer) const;
 
   // What is left of the payload from `first` on, up to `limit` elements.
@@ -56,7 +59,6 @@ class Payload {
   }
 
  private:
-  size_t index_of(size_t element) const;
   template <typename Visit>
   void for_each(Range range, Visit visit) const;
 

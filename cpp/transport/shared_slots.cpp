@@ -18,17 +18,17 @@ SharedSlots::SharedSlots(std::byte* memory, int rank, int ranks, size_t slot_byt
       spin_(spin),
       health_(health) {}
 
-bool SharedSlots::flip(bool ok) {
-  const uint64_t phase = phase_++;
-  auto& objection = header_.objection[phase & 1];
-  if (!ok) objection.store(phase);
+bool SharedSlots::meet(bool ok) {
+  const uint64_t meeting = ++meetings_;
+  auto& objection = header_.objection[meeting & 1];
+  if (!ok) objection.store(meeting);
   const uint32_t seen = header_.all_arrived.peek();
-  if (header_.arrivals.fetch_add(1) + 1 == phase * ranks_) {
+  if (header_.arrivals.fetch_add(1) + 1 == meeting * ranks_) {
     header_.all_arrived.ring();
   } else {
     while (!header_.all_arrived.wait(seen, spin_, kWatchInterval)) health_.check();
   }
-  return objection.load() != phase;
+  return objection.load() != meeting;
 }
 
 }  // namespace perseus

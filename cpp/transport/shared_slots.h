@@ -12,7 +12,8 @@ namespace perseus {
 //
 // Work goes in phases. Ranks write to the outgoing set, then flip(), after which that set is the
 // incoming one and anyone may read it. One wait a phase is enough: a set is written again two
-// flips later, and nobody arrives at the flip in between before it has finished reading.
+// flips later, and nobody arrives at the flip in between before it has finished reading. Ranks
+// that change the incoming set in place meet() before they read each other's changes.
 class SharedSlots {
  public:
   static size_t bytes_needed(int ranks, size_t slot_bytes);
@@ -24,23 +25,25 @@ class SharedSlots {
   int ranks() const { return ranks_; }
   size_t slot_bytes() const { return slot_bytes_; }
 
-  std::byte* outgoing(int rank) const { return slot(phase_, rank); }
-  const std::byte* incoming(int rank) const { return slot(phase_ - 1, rank); }
+  std::byte* outgoing(int rank) const { return slot(flips_, rank); }
+  std::byte* incoming(int rank) const { return slot(flips_ + 1, rank); }
 
   // Waits for all ranks, and returns whether every one of them passed `ok`.
-  bool flip(bool ok = true);
+  bool meet(bool ok = true);
+  void flip() {
+    meet();
+    ++flips_;
+  }
 
  private:
   struct Header {
     std::atomic<uint64_t> arrivals;
-    std::atomic<uint64_t> objection[2];  // the last phase of each parity that someone was not ok in
+    std::atomic<uint64_t> objection[2];  // the last meeting of each parity that had one
     alignas(kCacheLine) Bell all_arrived;
   };
 
-  // Two ranks swap slots each time, so that each writes to lines that its last read has cached.
-  std::byte* slot(uint64_t phase, int rank) const {
-    if (ranks_ == 2) rank ^= static_cast<int>((phase >> 1) & 1);
-    return slots_ + ((phase & 1) * ranks_ + rank) * slot_bytes_;
+  std::byte* slot(uint64_t set, int rank) const {
+    return slots_ + ((set & 1) * ranks_ + rank) * slot_bytes_;
   }
 
   Header& header_;
@@ -50,7 +53,8 @@ class SharedSlots {
   size_t slot_bytes_;
   Duration spin_;
   const Health& health_;
-  uint64_t phase_ = 1;
+  uint64_t meetings_ = 0;
+  uint64_t flips_ = 0;
 };
 
 }  // namespace perseus

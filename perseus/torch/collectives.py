@@ -13,6 +13,7 @@ from perseus import _core
 from perseus._core import Kind
 from perseus.job import current
 from perseus.torch import tensors
+from perseus.torch.formula import Formula
 
 # What a call raises for arguments that it cannot take.
 BAD_ARGUMENT = (TypeError, ValueError, NotImplementedError)
@@ -76,16 +77,15 @@ def _require_writable(tensor: torch.Tensor) -> None:
 def allreduce(
     tensor: torch.Tensor,
     name: str | None,
-    options: tuple[Any, ...],
+    formula: Formula,
     in_place: bool = False,
     wait: bool = False,
 ) -> Handle:
-    """`options` are the arguments of `tensors.reduction` after the type."""
     engine = current.job().engine
     try:
         core_name = _core_name(name)
         tensors.require_dense_host_tensor(tensor)
-        reduction = tensors.reduction(tensor.dtype, *options)
+        reduction = formula.for_type(tensor.dtype)
         # An alias holds on to the memory even if the caller gives the tensor other data.
         source = tensor.detach()
         if reduction.dtype is source.dtype and tensors.is_plain(source):

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from perseus._core import Kind, ReduceOp
+from perseus._core import Kind
 from perseus.errors import MismatchError
 from perseus.job import current
 from perseus.torch import collectives
+from perseus.torch.formula import MAXIMUM
 
 _MOST_DIFFERENCES_SHOWN = 5
 
@@ -82,7 +83,7 @@ def require_same(subject: str, facts: Mapping[str, str], name: str) -> None:
     digest = hashlib.sha256(repr(sorted(facts.items())).encode()).digest()
     word = int.from_bytes(digest[:7], "little")
     extremes = torch.tensor([word, -word], device="cpu")
-    collectives.allreduce(extremes, name, (ReduceOp.MAX,), in_place=True, wait=True)
+    collectives.allreduce(extremes, name, MAXIMUM, in_place=True, wait=True)
     if extremes.sum() == 0:
         return
     by_rank = allgather_object(dict(facts), name)

@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from typing import Any
 
 import torch
-
-from perseus import _core
-from perseus._core import Compress, ReduceOp
 
 
 @functools.cache
@@ -43,48 +38,3 @@ def address_of(tensor: torch.Tensor) -> int:
     if not address and tensor.numel():
         raise ValueError(f"this {type(tensor).__name__} has no memory of its own")
     return address
-
-
-@dataclasses.dataclass(frozen=True)
-class Reduction:
-    """An allreduce of one type, ready for the core."""
-
-    core: _core.Reduction
-    dtype: torch.dtype  # what the tensor is converted to first; nearly always its own type
-    parts: int  # numbers in an element: 2 for complex types
-
-
-@functools.lru_cache(maxsize=256)
-def reduction(
-    dtype: torch.dtype,
-    op: ReduceOp,
-    average: bool = False,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-    compress: Compress = Compress.NOWHERE,
-    compression_scale: float = 1.0,
-    check_finite: bool = False,
-    is_gradient: bool = False,
-) -> Reduction:
-    if not (math.isfinite(prescale) and math.isfinite(postscale)):
-        raise ValueError(f"scale factors must be finite, not {prescale} and {postscale}")
-    if dtype.is_complex and op != ReduceOp.SUM:
-        raise ValueError(f"{type_name(dtype)} tensors can only be summed or averaged")
-    name = type_name(dtype)
-    working = torch.float32 if name.startswith("float8") else dtype
-    number = f"float{4 * working.itemsize}" if dtype.is_complex else type_name(working)
-    if number not in _core.DType.__members__:
-        raise ValueError(f"{name} tensors cannot be reduced")
-    core = _core.Reduction(
-        type_name=name,
-        type=_core.DType.__members__[number],
-        op=op,
-        average=average,
-        prescale=prescale,
-        postscale=postscale,
-        compress=compress,
-        compression_scale=compression_scale,
-        check_finite=check_finite,
-        is_gradient=is_gradient,
-    )
-    return Reduction(core, working, 2 if dtype.is_complex else 1)

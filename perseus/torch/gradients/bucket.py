@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 import torch
 
 from perseus import _core
 from perseus.torch import tensors
+from perseus.torch.formula import Reduction
 from perseus.torch.gradients.gradient import Gradient
+
+_GRAD = operator.attrgetter("grad")
+_KIND = operator.attrgetter("dtype", "layout", "is_cpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Bucket:
         name: str,
         members: Sequence[Member],
         dtype: torch.dtype,
-        reduction: tensors.Reduction,
+        reduction: Reduction,
         engine: _core.Engine,
     ) -> None:
         self.members = members
@@ -37,6 +42,13 @@ class Bucket:
         self._dtype = dtype
         self._reduction = reduction
         self._engine = engine
+        self._parameters = [member.gradient.parameter for member in members]
+        self._counts = [member.shape.numel() for member in members]
+        self._converts = reduction.dtype is not dtype or dtype.is_complex
+        self._is_row_major = all(
+            torch.empty_strided(each.shape, each.strides, device="meta").is_contiguous()
+            for each in members
+        )
         self._sent: Sequence[Member] = ()
         self._grads: list[torch.Tensor | None] = []
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -55,26 +67,34 @@ class Bucket:
         )
 
     def send_if_all_fit(self) -> None:
-        """For the hook that delivers the last member."""
-        grads = [member.gradient.parameter.grad for member in self.members]
-        dtype = self._dtype
-        if self._reduction.dtype is dtype and all(
-            grad is not None
-            and grad.dtype is dtype
-            and grad.is_cpu
-            and grad.layout is torch.strided
-            and grad.stride() == member.strides
-            and grad.shape == member.shape
-            and not grad.is_conj()
-            for member, grad in zip(self.members, grads)
-        ):
-            self._submit(self.members, grads, grads)  # type: ignore[arg-type]
+        """For the hook that delivers the last member.
+
+        A model may have thousands of small tensors, so the loops here are `map`s, which run in C.
+        """
+        grads = list(map(_GRAD, self._parameters))
+        try:
+            if self._converts or set(map(_KIND, grads)) != {(self._dtype, torch.strided, True)}:
+                return
+        except AttributeError:  # a hook of the user's has dropped a gradient
+            return
+        if self._is_row_major:
+            fit = all(map(torch.Tensor.is_contiguous, grads))
+            fit = fit and list(map(torch.Tensor.numel, grads)) == self._counts
+        else:
+            fit = all(
+                g.stride() == m.strides and g.shape == m.shape for g, m in zip(grads, self.members)
+            )
+        addresses = list(map(torch.Tensor.data_ptr, grads)) if fit else [0]
+        if all(addresses):
+            self._submit(self.members, grads, addresses, self._counts, grads)
 
     def send(self, members: Sequence[Member]) -> None:
         """Sends members that some rank has a gradient for. This rank's missing ones are zero."""
         grads = [self._grad_of(member) for member in members]
         buffers = [self._buffer_for(member, grad) for member, grad in zip(members, grads)]
-        self._submit(members, grads, buffers)
+        addresses = [tensors.address_of(buffer) for buffer in buffers]
+        counts = [buffer.numel() * self._reduction.parts for buffer in buffers]
+        self._submit(members, grads, addresses, counts, buffers)
 
     def _grad_of(self, member: Member) -> torch.Tensor | None:
         if not self.fits(member):
@@ -99,15 +119,12 @@ class Bucket:
         self,
         members: Sequence[Member],
         grads: list[torch.Tensor | None],
-        buffers: list[torch.Tensor],
+        addresses: list[int],
+        counts: list[int],
+        owners: object,
     ) -> None:
-        parts = self._reduction.parts
         self.handle = self._engine.allreduce_bucket(
-            self._reduction.core,
-            self._name,
-            [tensors.address_of(buffer) for buffer in buffers],
-            [buffer.numel() * parts for buffer in buffers],
-            buffers,
+            self._reduction.core, self._name, addresses, counts, owners
         )
         self._sent, self._grads = members, grads
         for member, grad in zip(members, grads):
@@ -129,12 +146,14 @@ class Bucket:
         assert self.handle is not None
         for grad, buffer in self._staged:
             grad.copy_(buffer)
-        bad_inputs, bad_outputs = self.handle.inputs_not_finite(), self.handle.outputs_not_finite()
-        for index, (member, sent) in enumerate(zip(self._sent, self._grads)):
+        for member, sent in zip(self._sent, self._grads):
             gradient = member.gradient
             gradient.reduced = None if gradient.fresh else sent
-            gradient.own_is_finite = index not in bad_inputs
-            gradient.result_is_finite = index not in bad_outputs
+            gradient.own_is_finite = gradient.result_is_finite = True
+        for index in self.handle.inputs_not_finite():
+            self._sent[index].gradient.own_is_finite = False
+        for index in self.handle.outputs_not_finite():
+            self._sent[index].gradient.result_is_finite = False
         self._release()
 
     def _release(self) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from perseus._core import Compress, ReduceOp
 from perseus.settings import Settings, Wire
+from perseus.torch.formula import Formula
 
 if TYPE_CHECKING:
     from perseus.torch.gradients.bucket import Bucket
@@ -39,13 +40,18 @@ class Method:
         """A sum, unlike a mean, changes if it is reduced a second time."""
         return self.op == ReduceOp.SUM and not self.average
 
-    def plain_options(self) -> tuple[Any, ...]:
-        """The arguments of `tensors.reduction` after the type, with no compression."""
-        return (self.op, self.average, 1 / self.predivide, self.predivide)
+    def plain_formula(self) -> Formula:
+        """With no compression."""
+        return Formula(self.op, self.average, 1 / self.predivide, self.predivide)
 
-    def bucket_options(self, settings: Settings) -> tuple[Any, ...]:
-        compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
-        return (*self.plain_options(), compress, settings.gradient_scale, settings.nan_check, True)
+    def bucket_formula(self, settings: Settings) -> Formula:
+        return dataclasses.replace(
+            self.plain_formula(),
+            compress=_COMPRESS[settings.wire if self.wire is None else self.wire],
+            compression_scale=settings.gradient_scale,
+            check_finite=settings.nan_check,
+            is_gradient=True,
+        )
 
 
 class Gradient:

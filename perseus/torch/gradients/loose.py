@@ -48,9 +48,9 @@ def _send_dense(parameter: torch.Tensor, name: str, method: Method) -> Finish:
     grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach()
     grad, compressor = grad.to_dense(), method.compressor
     if compressor is None:
-        return collectives.allreduce(grad, name, method.plain_options(), in_place=True).result
+        return collectives.allreduce(grad, name, method.plain_formula(), in_place=True).result
     compressed, context = compressor.compress(grad)
-    handle = collectives.allreduce(compressed, name, method.plain_options(), in_place=True)
+    handle = collectives.allreduce(compressed, name, method.plain_formula(), in_place=True)
     return lambda: compressor.decompress(handle.result(), context)
 
 

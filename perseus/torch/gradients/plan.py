@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from perseus._core import ReduceOp
 from perseus.job.startup import Job
 from perseus.torch import collectives, objects, tensors
+from perseus.torch.formula import MAXIMUM
 from perseus.torch.gradients.bucket import Bucket, Member
 from perseus.torch.gradients.gradient import Gradient, Method
 
@@ -71,13 +71,13 @@ def make_plan(
 
     total = sum(member.gradient.parameter.nbytes for member in members)
     limit = bucket_bytes(total, job.settings.bucket_count)
-    options = method.bucket_options(job.settings)
+    formula = method.bucket_formula(job.settings)
     # A gradient that never comes must not hold up a bucket of those that do.
     for seen in (True, False):
         alike = [member for member in members if facts[member.gradient.name].seen == seen]
         for dtype, group in _fill_buckets(alike, limit):
             name = f"{label}.bucket {len(plan.buckets)} ({group[0].gradient.name}, ...)"
-            reduction = tensors.reduction(dtype, *options)
+            reduction = formula.for_type(dtype)
             plan.buckets.append(Bucket(name, group, dtype, reduction, job.engine))
     return plan, {by_name[name] for name, known in facts.items() if known.fresh}
 
@@ -109,7 +109,7 @@ def _pool_facts(label: str, gradients: Sequence[Gradient]) -> dict[str, _Facts]:
         trainable = gradient.parameter.requires_grad
         rows.append([gradient.fresh and has_grad, trainable, seen, sparse, has_grad and not sparse])
     table = torch.tensor(rows, dtype=torch.bool, device="cpu")
-    collectives.allreduce(table, f"{label}.facts", (ReduceOp.MAX,), in_place=True, wait=True)
+    collectives.allreduce(table, f"{label}.facts", MAXIMUM, in_place=True, wait=True)
     return {gradient.name: _Facts(*row) for gradient, row in zip(gradients, table.tolist())}
 
 

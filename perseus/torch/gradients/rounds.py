@@ -15,7 +15,7 @@ import torch
 
 from perseus._core import ReduceOp
 from perseus.job.startup import Job
-from perseus.torch import tensors
+from perseus.torch.formula import Formula
 from perseus.torch.gradients import loose
 from perseus.torch.gradients.gradient import Gradient, Method
 from perseus.torch.gradients.plan import Plan, make_plan
@@ -36,7 +36,7 @@ class Rounds:
         self.job = job
         self._label = label
         self._method = method
-        self._vote = tensors.reduction(torch.uint8, ReduceOp.MAX, is_gradient=True).core
+        self._vote = Formula(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core
         self._adopt(Plan())
 
     def _adopt(self, plan: Plan) -> None:

@@ -6,11 +6,9 @@ from typing import Any
 
 import torch
 
-from perseus._core import ReduceOp
 from perseus.job import current
 from perseus.torch import collectives
-
-_AVERAGE = (ReduceOp.SUM, True)
+from perseus.torch.formula import AVERAGE, Formula
 
 
 def is_needed(tensor: Any) -> bool:
@@ -19,13 +17,13 @@ def is_needed(tensor: Any) -> bool:
 
 class Allreduce(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, name: str | None, options: Any) -> torch.Tensor:
-        ctx.options = options
-        return collectives.allreduce(tensor, name, options, wait=True).result()
+    def forward(ctx: Any, tensor: torch.Tensor, name: str | None, formula: Formula) -> torch.Tensor:
+        ctx.formula = formula
+        return collectives.allreduce(tensor, name, formula, wait=True).result()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return Allreduce.apply(grad, None, ctx.options), None, None
+        return Allreduce.apply(grad, None, ctx.formula), None, None
 
 
 class Allgather(torch.autograd.Function):
@@ -37,7 +35,7 @@ class Allgather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        parts = Allreduce.apply(grad, None, _AVERAGE).split(ctx.rows)
+        parts = Allreduce.apply(grad, None, AVERAGE).split(ctx.rows)
         return parts[current.job().placement.rank].reshape(ctx.shape), None, None
 
 
@@ -49,6 +47,6 @@ class Broadcast(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        mean = Allreduce.apply(grad, None, _AVERAGE)
+        mean = Allreduce.apply(grad, None, AVERAGE)
         is_root = current.job().placement.rank == ctx.root
         return mean if is_root else torch.zeros_like(mean), None, None

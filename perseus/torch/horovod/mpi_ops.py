@@ -6,6 +6,7 @@ must be left alone until its asynchronous operation has been synchronized.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -14,22 +15,32 @@ from perseus._core import Compress, Kind
 from perseus.job import current
 from perseus.torch import collectives
 from perseus.torch.collectives import Handle
+from perseus.torch.formula import Formula
 from perseus.torch.horovod import differentiable, reduce_ops
 from perseus.torch.horovod.basics import ProcessSet, global_process_set, require_global
 from perseus.torch.horovod.compression import Compression
 
 
-def _options(
+@functools.lru_cache(maxsize=256)
+def _cached_formula(op: int | None, prescale: float, postscale: float, fp16: bool) -> Formula:
+    compress = Compress.EVERYWHERE if fp16 else Compress.NOWHERE
+    return Formula(*reduce_ops.in_core(op), prescale, postscale, compress)
+
+
+def _formula(
     name: str | None,
     average: Any,
     op: int | None,
     prescale: float,
     postscale: float,
     process_set: Any,
-) -> tuple[Any, ...]:
+    fp16: bool = False,
+) -> Formula:
     try:
         require_global(process_set)
-        return (*reduce_ops.resolve(op, average), float(prescale), float(postscale))
+        if average is not None:
+            op = reduce_ops.from_average(average, op)
+        return _cached_formula(op, float(prescale), float(postscale), fp16)
     except collectives.BAD_ARGUMENT as error:
         collectives.refuse(Kind.ALLREDUCE, name, error)
         raise
@@ -49,16 +60,15 @@ def allreduce(
 
     Each tensor is multiplied by `prescale_factor` first, and the result by `postscale_factor`.
     """
-    options = _options(name, average, op, prescale_factor, postscale_factor, process_set)
-    if compression is Compression.fp16:
-        options += (Compress.EVERYWHERE,)
-    elif compression is not Compression.none:
+    fp16 = compression is Compression.fp16
+    formula = _formula(name, average, op, prescale_factor, postscale_factor, process_set, fp16)
+    if not fp16 and compression is not Compression.none:
         compressed, context = compression.compress(tensor)
-        reduced = differentiable.Allreduce.apply(compressed, name, options)
+        reduced = differentiable.Allreduce.apply(compressed, name, formula)
         return compression.decompress(reduced, context)  # type: ignore[no-any-return]
     if differentiable.is_needed(tensor):
-        return differentiable.Allreduce.apply(tensor, name, options)  # type: ignore[no-any-return]
-    return collectives.allreduce(tensor, name, options, False, True).result()
+        return differentiable.Allreduce.apply(tensor, name, formula)  # type: ignore[no-any-return]
+    return collectives.allreduce(tensor, name, formula, False, True).result()
 
 
 def allreduce_(
@@ -71,8 +81,8 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`allreduce` in place."""
-    options = _options(name, average, op, prescale_factor, postscale_factor, process_set)
-    return collectives.allreduce(tensor, name, options, True, True).result()
+    formula = _formula(name, average, op, prescale_factor, postscale_factor, process_set)
+    return collectives.allreduce(tensor, name, formula, True, True).result()
 
 
 def allreduce_async(
@@ -85,8 +95,8 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts an `allreduce`, and returns a handle for `poll` and `synchronize`."""
-    options = _options(name, average, op, prescale_factor, postscale_factor, process_set)
-    return collectives.allreduce(tensor, name, options)
+    formula = _formula(name, average, op, prescale_factor, postscale_factor, process_set)
+    return collectives.allreduce(tensor, name, formula)
 
 
 def allreduce_async_(
@@ -99,8 +109,8 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """`allreduce_async` in place."""
-    options = _options(name, average, op, prescale_factor, postscale_factor, process_set)
-    return collectives.allreduce(tensor, name, options, True)
+    formula = _formula(name, average, op, prescale_factor, postscale_factor, process_set)
+    return collectives.allreduce(tensor, name, formula, True)
 
 
 def _stacks(stack: bool | None) -> bool:

@@ -6,7 +6,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
+import operator
 import types
 import warnings
 import weakref
@@ -25,7 +27,7 @@ NamedParameters = Iterable[tuple[str, torch.Tensor]]
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 class _Wrapping:
@@ -48,12 +50,12 @@ class _Wrapping:
         self.skips_synchronize = False
         self._names = {id(parameter): name for name, parameter in named}
         self._unnamed_count = 0
-        self._tracked: list[int] = []
+        self._tracked: list[torch.Tensor] = []
         self.reducer = Reducer(self._name_parameters(), method, passes)
 
     def _name_parameters(self) -> NamedParameters:
         parameters = _parameters_of(self.plain)
-        self._tracked = list(map(id, parameters))
+        self._tracked = parameters
         distinct = {id(parameter): parameter for parameter in parameters}
         for key, parameter in distinct.items():
             if key not in self._names:
@@ -63,7 +65,8 @@ class _Wrapping:
         return [(self._names[key], parameter) for key, parameter in distinct.items()]
 
     def follow_parameters(self) -> None:
-        if list(map(id, _parameters_of(self.plain))) != self._tracked:
+        now = _parameters_of(self.plain)
+        if len(now) != len(self._tracked) or any(map(operator.is_not, now, self._tracked)):
             self.reducer.track(self._name_parameters())
 
     def synchronize(self) -> None:
@@ -257,7 +260,7 @@ def DistributedOptimizer(
         sparse_as_dense: Sends sparse gradients as dense tensors instead of gathering their rows.
     """
     require_global(process_set)
-    core_op, average = reduce_ops.resolve(op)
+    core_op, average = reduce_ops.in_core(op)
     if not 0 < gradient_predivide_factor < math.inf:
         raise ValueError(f"gradient_predivide_factor is {gradient_predivide_factor}, not above 0")
     if gradient_predivide_factor != 1 and not average:

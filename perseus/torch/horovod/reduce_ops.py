@@ -22,13 +22,15 @@ _IN_CORE = {
 }
 
 
-def resolve(op: int | None, average: Any = None) -> tuple[ReduceOp, bool]:
+def from_average(average: Any, op: int | None) -> int:
+    if op is not None:
+        raise ValueError("op replaces average; give only one of them")
+    warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=4)
+    return Average if average else Sum
+
+
+def in_core(op: int | None) -> tuple[ReduceOp, bool]:
     """The core's operation, and whether to divide by the number of ranks."""
-    if average is not None:
-        if op is not None:
-            raise ValueError("op replaces average; give only one of them")
-        warnings.warn("average= is deprecated; use op=", DeprecationWarning, stacklevel=4)
-        op = Average if average else Sum
     try:
         return _IN_CORE[Average if op is None else op]
     except KeyError:

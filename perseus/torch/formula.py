@@ -1,0 +1,71 @@
+"""What an allreduce computes, and its translation for the core."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+
+from perseus import _core
+from perseus._core import Compress, ReduceOp
+from perseus.torch.tensors import type_name
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """An allreduce of one type, ready for the core."""
+
+    core: _core.Reduction
+    dtype: torch.dtype  # what the tensor is converted to first; nearly always its own type
+    parts: int  # numbers in an element: 2 for complex types
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    """Keep one for many calls: translating it costs more than a small allreduce."""
+
+    op: ReduceOp = ReduceOp.SUM
+    average: bool = False
+    prescale: float = 1.0
+    postscale: float = 1.0
+    compress: Compress = Compress.NOWHERE
+    compression_scale: float = 1.0
+    check_finite: bool = False
+    is_gradient: bool = False
+    _by_type: dict[torch.dtype, Reduction] = dataclasses.field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def for_type(self, dtype: torch.dtype) -> Reduction:
+        return self._by_type.get(dtype) or self._by_type.setdefault(dtype, self._translate(dtype))
+
+    def _translate(self, dtype: torch.dtype) -> Reduction:
+        name = type_name(dtype)
+        if not (math.isfinite(self.prescale) and math.isfinite(self.postscale)):
+            raise ValueError(
+                f"scale factors must be finite, not {self.prescale} and {self.postscale}"
+            )
+        if dtype.is_complex and self.op != ReduceOp.SUM:
+            raise ValueError(f"{name} tensors can only be summed or averaged")
+        working = torch.float32 if name.startswith("float8") else dtype
+        number = f"float{4 * working.itemsize}" if dtype.is_complex else type_name(working)
+        if number not in _core.DType.__members__:
+            raise ValueError(f"{name} tensors cannot be reduced")
+        core = _core.Reduction(
+            type_name=name,
+            type=_core.DType.__members__[number],
+            op=self.op,
+            average=self.average,
+            prescale=self.prescale,
+            postscale=self.postscale,
+            compress=self.compress,
+            compression_scale=self.compression_scale,
+            check_finite=self.check_finite,
+            is_gradient=self.is_gradient,
+        )
+        return Reduction(core, working, 2 if dtype.is_complex else 1)
+
+
+AVERAGE = Formula(average=True)
+MAXIMUM = Formula(ReduceOp.MAX)
