@@ -1,7 +1,6 @@
 #include "engine/options.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "agreement/board.h"
 #include "collectives/network_group.h"
@@ -19,10 +18,9 @@ constexpr size_t kCrowdedSlot = 512 << 10;
 constexpr size_t kNetworkSlotsBudget = 8 << 20;
 constexpr size_t kLargestNetworkSlot = 2 << 20;
 
-size_t knob(const char* name, size_t fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atol(v) : fallback;
-}
+// Ranks of a healthy job often reach a collective this far apart, and sleeping costs a wake-up.
+constexpr microseconds kSpin{500};
+constexpr microseconds kLinger{200};
 
 }  // namespace
 
@@ -33,7 +31,7 @@ Layout::Layout(const Topology& topology, const Options& options) {
   const size_t network_slot =
       std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kPage * kPage);
 
-  slot_bytes = !single_host ? network_slot : knob("K_SLOT", crowded ? kCrowdedSlot : kCachedSlot);
+  slot_bytes = !single_host ? network_slot : crowded ? kCrowdedSlot : kCachedSlot;
   board_bytes = Board::bytes_needed(ranks);
   lane_bytes = SharedSlots::bytes_needed(ranks, slot_bytes);
   shared_bytes = board_bytes + options.lanes * lane_bytes;
@@ -41,8 +39,8 @@ Layout::Layout(const Topology& topology, const Options& options) {
 
   // Copying through shared memory needs a core for each task; waiting for the network does not.
   concurrency = single_host ? std::clamp(options.cores / ranks, 1, options.lanes) : options.lanes;
-  spin = crowded || !single_host ? Duration::zero() : microseconds(knob("K_SPIN", 500));
-  linger = microseconds(knob("K_LINGER", 200));
+  spin = crowded || !single_host ? Duration::zero() : kSpin;
+  linger = kLinger;
 }
 
 }  // namespace perseus
