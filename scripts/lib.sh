@@ -1,0 +1,62 @@
+# Set-up that the scripts share. Sourcing it changes to the repository's root.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+say() { echo "==> $*" >&2; }
+
+# Installs Debian packages if that needs no password, and fails otherwise.
+install_debian_packages() {
+    local as_root=()
+    command -v apt-get >/dev/null || return 1
+    if [ "$(id -u)" != 0 ]; then
+        sudo -n true 2>/dev/null || return 1
+        as_root=(sudo -n)
+    fi
+    say "installing $*"
+    "${as_root[@]}" apt-get update -qq &&
+        "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y "$@" >/dev/null
+}
+
+# ensure_command COMMAND DEBIAN_PACKAGE
+ensure_command() {
+    command -v "$1" >/dev/null || { install_debian_packages "$2" && command -v "$1" >/dev/null; }
+}
+
+# use_environment DIRECTORY EXTRAS: puts a Python environment with this checkout in it on PATH.
+# A virtual environment is made if the directory has none.
+use_environment() {
+    local directory stamp state
+    directory=$(realpath -m "$1")
+    [ -x "$directory/bin/python" ] || python3 -m venv "$directory"
+    export PATH="$directory/bin:$PATH"
+    stamp="$directory/perseus-$2.stamp"
+    state=$({ pwd; cat setup.py pyproject.toml scripts/constraints.txt cpp/*/*.*; } | sha256sum)
+    if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ] ||
+        ! python -c 'import perseus._core' 2>/dev/null; then
+        ensure_command c++ g++ || say "found no C++ compiler; Perseus needs one to build"
+        say "building Perseus into $1"
+        rm -f "$directory"/perseus-*.stamp
+        python -m pip install --quiet --constraint scripts/constraints.txt --editable ".[$2]"
+        echo "$state" >"$stamp"
+    fi
+}
+
+# The oldest versions that Perseus supports, and real Horovod: Python 3.9, torch 2.1 and MPICH.
+HOROVOD_ENVIRONMENT=.envs/horovod
+
+make_horovod_environment() {
+    local conda
+    [ ! -x "$HOROVOD_ENVIRONMENT/bin/horovodrun" ] || return 0
+    conda=$(command -v micromamba || command -v mamba || command -v conda) || {
+        say "the environment with Horovod needs micromamba, mamba or conda on PATH"
+        return 1
+    }
+    say "creating $HOROVOD_ENVIRONMENT"
+    "$conda" create --quiet --yes --prefix "$PWD/$HOROVOD_ENVIRONMENT" --override-channels \
+        --channel conda-forge python=3.9 horovod=0.28.1 'pytorch=2.1.*=cpu*' 'numpy<2' mpich \
+        mpi4py pip >/dev/null
+}
+
+# Open MPI refuses to run as root, or with more ranks than cores, unless it is told to.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
