@@ -1,0 +1,41 @@
+import contextlib
+import functools
+import os
+
+import pytest
+
+from support.hosts import Network
+from support.jobs import CONFORMANCE, Pools
+
+
+@pytest.fixture(scope="session")
+def get_network():
+    with contextlib.ExitStack() as stack:
+        yield functools.cache(lambda: stack.enter_context(Network()))
+
+
+@pytest.fixture(scope="session")
+def pools(get_network):
+    with contextlib.closing(Pools(get_network)) as pools:
+        yield pools
+
+
+@pytest.fixture(scope="session", params=CONFORMANCE)
+def kind_of_job(request):
+    """Of session scope so that pytest runs all tests of one kind in a row."""
+    return CONFORMANCE[request.param]
+
+
+@pytest.fixture
+def job(pools, kind_of_job):
+    """A running job of each kind in turn."""
+    shape, variables = kind_of_job
+    return pools[shape].configure(**variables)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"CI skips nothing. {report.longrepr[2]}"
+    return report

@@ -1,0 +1,87 @@
+"""Hosts that are network namespaces on one bridge, each with a name of its own."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+_NAMES = ("alpha", "beta", "gamma")
+
+
+def _ip(arguments):
+    return subprocess.run(
+        ["ip", *arguments.split()], check=True, capture_output=True, text=True, timeout=30
+    ).stdout
+
+
+class Host:
+    def __init__(self, prefix, index):
+        self.name = _NAMES[index]
+        self.address = f"10.77.0.{index + 1}"
+        self.namespace = f"{prefix}-{self.name}"
+
+    def command(self, *command):
+        enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts"]
+        return [*enter, "sh", "-c", 'hostname "$0" && exec "$@"', self.name, *command]
+
+    def bytes_sent(self):
+        counter = "/sys/class/net/eth0/statistics/tx_bytes"
+        return int(_ip(f"netns exec {self.namespace} cat {counter}"))
+
+
+class Network:
+    """The bridge has a namespace too, so the machine's own network is left alone."""
+
+    def __init__(self):
+        prefix = f"perseus-test-{os.getpid()}"
+        self.hosts = [Host(prefix, index) for index in range(len(_NAMES))]
+        self._switch = f"{prefix}-switch"
+        self._namespaces = []
+        self._directory = tempfile.TemporaryDirectory()
+        self.remote_shell = Path(self._directory.name, "remote-shell")
+
+    def __enter__(self):
+        try:
+            self._build()
+        except (OSError, subprocess.CalledProcessError) as error:
+            self.__exit__()
+            cause = getattr(error, "stderr", error)
+            pytest.skip(f"network namespaces need root and iproute2: {cause}")
+        return self
+
+    def __exit__(self, *_):
+        for namespace in self._namespaces:
+            _ip(f"netns delete {namespace}")
+        self._directory.cleanup()
+
+    def _add_namespace(self, name):
+        _ip(f"netns add {name}")
+        self._namespaces.append(name)
+
+    def _build(self):
+        self._add_namespace(self._switch)
+        _ip(f"-n {self._switch} link add name bridge0 up type bridge")
+        for host in self.hosts:
+            self._add_namespace(host.namespace)
+            peer = f"peer name eth0 netns {host.namespace}"
+            _ip(f"-n {self._switch} link add name {host.name} type veth {peer}")
+            _ip(f"-n {self._switch} link set dev {host.name} master bridge0 up")
+            _ip(f"-n {host.namespace} address add {host.address}/24 dev eth0")
+            _ip(f"-n {host.namespace} link set dev eth0 up")
+            _ip(f"-n {host.namespace} link set dev lo up")
+        self._write_remote_shell()
+
+    def _write_remote_shell(self):
+        """What mpirun calls in place of ssh."""
+        cases = [
+            f'{host.address}) shift; exec {shlex.join(host.command(shutil.which("sh"), "-c"))} "$*";;'
+            for host in self.hosts
+        ]
+        skip_options = 'while [ "${1#-}" != "$1" ]; do shift; done'
+        lines = ["#!/bin/sh", skip_options, 'case "$1" in', *cases, "esac", "exit 255", ""]
+        self.remote_shell.write_text("\n".join(lines))
+        self.remote_shell.chmod(0o755)

@@ -1,0 +1,69 @@
+"""The kinds of job that the conformance tests run on."""
+
+import dataclasses
+import functools
+
+from support import launchers
+from support.pool import Pool
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    launcher: object
+    host_of_rank: tuple
+
+    @property
+    def has_network(self):
+        return len(set(self.host_of_rank)) > 1
+
+
+ONE_RANK = Shape(launchers.alone, (0,))
+TWO_RANKS = Shape(launchers.perseusrun, (0, 0))
+THREE_RANKS = Shape(launchers.perseusrun, (0, 0, 0))
+MPI_RANKS = Shape(launchers.mpirun, (0, 0, 0, 0))
+GLOO_HOSTS = Shape(launchers.gloo_on_hosts, (0, 1, 0, 2))
+MPI_HOSTS = Shape(launchers.mpirun_on_hosts, (0, 0, 1, 1, 1))
+
+# Gradients are uncompressed throughout, so that results can be held to tight bounds.
+_EXACT = {"PERSEUS_ALLREDUCE_DTYPE": "1"}
+_FLAT = {**_EXACT, "PERSEUS_ALLREDUCE_MODE": "0"}
+
+CONFORMANCE = {
+    "1 rank": (ONE_RANK, {}),
+    "2 ranks": (TWO_RANKS, {}),
+    "3 ranks, 12 lanes": (THREE_RANKS, {"PERSEUS_ALLREDUCE_STREAMS": "12"}),
+    "4 ranks, mpirun, 1 lane": (MPI_RANKS, {"PERSEUS_ALLREDUCE_STREAMS": "1"}),
+    "Gloo, two levels": (GLOO_HOSTS, _EXACT),
+    "Gloo, flat": (GLOO_HOSTS, _FLAT),
+    "MPI, two levels": (MPI_HOSTS, _EXACT),
+    "MPI, flat": (MPI_HOSTS, _FLAT),
+}
+
+
+class Pools:
+    """Keeps one pool of each shape, and replaces one that a test has used up."""
+
+    def __init__(self, get_network):
+        self._get_network = get_network
+        self._pools = {}
+
+    def launch(self, shape, command):
+        if shape.has_network:
+            return shape.launcher(self._get_network(), shape.host_of_rank, command)
+        return shape.launcher(len(shape.host_of_rank), command)
+
+    def __getitem__(self, shape):
+        if shape not in self._pools or not self._pools[shape].is_usable:
+            launch = functools.partial(self.launch, shape)
+            self._pools[shape] = Pool(len(shape.host_of_rank), launch)
+        return self._pools[shape]
+
+    def close(self):
+        """Ranks that have run hundreds of tests must still exit cleanly."""
+        ending = [pool.hang_up() for pool in self._pools.values() if pool.is_usable]
+        try:
+            for processes in ending:
+                processes.succeed()
+        finally:
+            for processes in ending:
+                processes.stop()

@@ -1,0 +1,75 @@
+"""Each function returns the command lines that start a job."""
+
+import collections
+import functools
+import itertools
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+_store_ports = itertools.count(29500)  # in the hosts' own namespaces, where all are free
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def alone(size, command):
+    assert size == 1
+    return [command]
+
+
+def perseusrun(size, command):
+    return [[sys.executable, "-m", "perseus.launch", "-np", str(size), *command]]
+
+
+def torchrun(size, command):
+    options = [f"--nproc-per-node={size}", f"--master-port={free_port()}", "--no-python"]
+    return [[sys.executable, "-m", "torch.distributed.run", *options, *command]]
+
+
+@functools.cache
+def _is_open_mpi():
+    version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, timeout=30)
+    return "HYDRA" not in version.stdout
+
+
+def _require_mpirun():
+    if not shutil.which("mpirun"):
+        pytest.skip("there is no mpirun on PATH")
+
+
+def mpirun(size, command):
+    _require_mpirun()
+    return [["mpirun", "-np", str(size), *command]]
+
+
+def gloo_on_hosts(network, host_of_rank, command):
+    """With the variables that torchrun would set on each host."""
+    hosts = [network.hosts[index] for index in host_of_rank]
+    job = [
+        f"WORLD_SIZE={len(hosts)}",
+        f"MASTER_ADDR={hosts[0].address}",
+        f"MASTER_PORT={next(_store_ports)}",
+    ]
+    return [host.command("env", *job, f"RANK={rank}", *command) for rank, host in enumerate(hosts)]
+
+
+def mpirun_on_hosts(network, host_of_rank, command):
+    _require_mpirun()
+    assert list(host_of_rank) == sorted(host_of_rank)
+    counts = collections.Counter(host_of_rank)
+    slots = ",".join(f"{network.hosts[index].address}:{count}" for index, count in counts.items())
+    shell = str(network.remote_shell)
+    if _is_open_mpi():
+        options = ["-H", slots, "-bind-to", "none", "-mca", "plm_rsh_agent", shell]
+    else:
+        options = ["-hosts", slots, "-iface", "eth0", "-launcher", "ssh", "-launcher-exec", shell]
+    # Or MPICH would notice that the hosts share a kernel, and go round the link.
+    over_tcp = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=eth0", "FI_PROVIDER=tcp"]
+    start = [*over_tcp, "mpirun", *options, "-np", str(len(host_of_rank)), *command]
+    return [network.hosts[0].command(*start)]

@@ -1,0 +1,102 @@
+"""Child processes that have a deadline and are never left behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parents[1]
+ROOT = TESTS.parent
+
+_STEERS_A_JOB = ("PERSEUS_", "HOROVOD_", "AIAK_", "GLOO_", "MASTER_", "SLURM_", "TORCHELASTIC_")
+
+
+def clean_environment(**extra):
+    inherited = {
+        name: text
+        for name, text in os.environ.items()
+        if not name.startswith(_STEERS_A_JOB) and name not in ("RANK", "WORLD_SIZE")
+    }
+    return {
+        **inherited,
+        "OMP_NUM_THREADS": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+        **extra,
+    }
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition, seconds):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+class Processes:
+    """The commands that make up one job, with their output in one place."""
+
+    def __init__(self, commands, cwd=None, **environment):
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self.children = [
+            subprocess.Popen(
+                list(map(str, command)),
+                cwd=cwd,
+                env=clean_environment(**environment),
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+            for command in commands
+        ]
+
+    @property
+    def output(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    @property
+    def codes(self):
+        return [child.poll() for child in self.children]
+
+    def have_ended(self, seconds):
+        return wait_until(lambda: None not in self.codes, seconds)
+
+    def stop(self):
+        """A launcher is asked first, as its ranks may be in process groups of their own."""
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            for child in self.children:
+                if child.poll() is None:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.killpg(child.pid, number)
+            self.have_ended(15)
+
+    def finish(self, seconds=120):
+        try:
+            if not self.have_ended(seconds):
+                pytest.fail(f"still running after {seconds} s:\n{self.output}")
+        finally:
+            self.stop()
+        return self
+
+    def succeed(self, seconds=120):
+        """Returns the output."""
+        assert not any(self.finish(seconds).codes), self.output
+        return self.output
