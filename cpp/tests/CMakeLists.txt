@@ -1,0 +1,46 @@
+# The core's tests. scripts/test-core builds and runs them in each configuration.
+cmake_minimum_required(VERSION 3.18)
+project(perseus_core_tests CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+find_package(Threads REQUIRED)
+
+if(GOOGLETEST_SOURCE)
+  add_library(googletest ${GOOGLETEST_SOURCE}/src/gtest-all.cc)
+  target_include_directories(googletest SYSTEM PUBLIC ${GOOGLETEST_SOURCE}/include
+                             PRIVATE ${GOOGLETEST_SOURCE})
+  target_compile_options(googletest PRIVATE -O0)
+  add_library(GTest::gtest ALIAS googletest)
+else()
+  find_package(GTest REQUIRED)
+endif()
+
+get_filename_component(root .. ABSOLUTE)
+file(GLOB core_sources CONFIGURE_DEPENDS ${root}/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(bindings|tests)/[^/]*$")
+file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp)
+
+# Each folder is compiled as one unit, which saves parsing the same headers again and again.
+set(CMAKE_UNITY_BUILD ON)
+foreach(source ${core_sources} ${harness_sources} ${kernel_sources} ${engine_sources})
+  get_filename_component(folder ${source} DIRECTORY)
+  get_filename_component(folder ${folder} NAME)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+
+add_library(core ${core_sources})
+target_include_directories(core PUBLIC ${root})
+target_compile_options(core PUBLIC -Wall -Wextra -Werror -ffp-contract=off)
+target_link_libraries(core PUBLIC Threads::Threads)
+
+add_library(harness ${harness_sources})
+target_link_libraries(harness PUBLIC core GTest::gtest)
+
+add_executable(kernel_tests ${kernel_sources})
+add_executable(engine_tests ${engine_sources})
+target_link_libraries(kernel_tests harness)
+target_link_libraries(engine_tests harness)
+set_target_properties(core harness kernel_tests engine_tests PROPERTIES UNITY_BUILD_MODE GROUP)

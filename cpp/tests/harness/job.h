@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <ostream>
+#include <vector>
+
+#include "engine/engine.h"
+#include "tests/harness/network.h"
+
+namespace perseus {
+
+struct Plan {
+  const char* name;
+  std::vector<int> host_of_rank;
+  int lanes = 4;
+  bool two_level = true;
+  std::vector<int> cores = {1};  // by rank; the last one stands for the remaining ranks
+  size_t fusion_bytes = Options().fusion_bytes;
+  Duration timeout = std::chrono::seconds(30);
+  bool least_buffers = false;  // for the transports, so that short tensors travel in many pieces
+  int puppet = -1;             // a rank that has no engine: the test acts for it
+  Network::Quirks quirks = {};
+};
+
+inline void PrintTo(const Plan& plan, std::ostream* out) { *out << plan.name; }
+
+// Real engines in one process, wired as the ranks of a job are. Hosts are named "h0", "h1", ...
+class Job {
+ public:
+  explicit Job(const Plan& plan);
+  ~Job();
+
+  int size() const { return static_cast<int>(engines_.size()); }
+  Engine& operator[](int rank) { return *engines_.at(rank); }
+  Network& network() { return network_; }
+
+  // Runs `body` for each rank that has an engine, on a thread each.
+  void on_each_rank(const std::function<void(int rank, Engine& engine)>& body);
+
+  // The puppet sends no heartbeats, so it is frozen until it is killed.
+  void puppet_posts(const Request& request);
+  void puppet_sends(const Frame& frame);
+  void puppet_takes_board_lock();
+  void kill_puppet();
+
+ private:
+  Topology topology_of(int rank) const;
+  Options options_of(int rank) const;
+  void share_memory(const std::vector<int>& ranks);
+  void link(int rank, int other);
+
+  const Plan plan_;
+  Network network_;
+  std::vector<Wiring> wirings_;
+  std::vector<int> wake_fds_;
+  std::vector<std::unique_ptr<Engine>> engines_;
+};
+
+}  // namespace perseus
