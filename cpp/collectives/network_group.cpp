@@ -10,7 +10,7 @@ namespace {
 
 // Up to this many bytes from all members together, sending everything to everyone beats a second
 // round trip.
-constexpr size_t kSmallMessage = 64 << 10;
+constexpr size_t kSmallExchange = 64 << 10;
 
 // Slices are rounded up, by this much at most.
 constexpr size_t kSliceSlack = kCacheLine * size_of(DType::Int128);
@@ -18,7 +18,7 @@ constexpr size_t kSliceSlack = kCacheLine * size_of(DType::Int128);
 }  // namespace
 
 size_t NetworkGroup::least_capacity(int members) {
-  return 2 * kSmallMessage + 3 * members * kSliceSlack;
+  return 2 * kSmallExchange + 3 * members * kSliceSlack;
 }
 
 NetworkGroup::NetworkGroup(Transport& transport, std::vector<int> members, int rank)
@@ -45,7 +45,7 @@ void NetworkGroup::allreduce(const Payload& payload, const Reduction& reduction)
     const Range piece = payload.window(first, step);
     backoff_.reduce(reduction, first, [&](const Codec& codec) {
       // Two members move the same bytes either way.
-      const bool whole = size() == 2 || piece.count * codec.wire_size() * size() <= kSmallMessage;
+      const bool whole = size() == 2 || piece.count * codec.wire_size() * size() <= kSmallExchange;
       payload.pack(piece, codec.pack, transport_.buffer());
       const bool accepted = whole ? reduce_whole(piece, codec) : reduce_in_slices(piece, codec);
       if (accepted) payload.unpack(piece, codec.unpack, transport_.buffer());
