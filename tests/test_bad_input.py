@@ -1,6 +1,7 @@
 """Every rank gets an error that names the cause, nothing is changed, and the job goes on."""
 
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +103,11 @@ REFUSALS = {
         lambda x: hvd.broadcast_parameters({"x": x}, 0),
         lambda x: hvd.broadcast_parameters(x, 0),
         "not Tensor",
+    ),
+    "compressor": (
+        hvd.allreduce,
+        lambda x: hvd.allreduce(x, compression=SimpleNamespace(compress=ord)),
+        "expected string",
     ),
     "process set": (hvd.allgather, lambda x: hvd.allgather(x, process_set=7), "process_set"),
 }

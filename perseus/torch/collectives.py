@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,6 +50,16 @@ def refuse(kind: Kind, name: Any, error: Exception) -> None:
     """Tells the ranks that wait for this operation why it will not come, so that they raise too."""
     reason = f"raised {type(error).__name__}: {error}"
     current.job().engine.refuse(kind, name if isinstance(name, str) else "", reason)
+
+
+@contextlib.contextmanager
+def refusing(kind: Kind, name: Any) -> Iterator[None]:
+    """Calls `refuse` for whatever the body raises. Too slow for the path of a small tensor."""
+    try:
+        yield
+    except Exception as error:
+        refuse(kind, name, error)
+        raise
 
 
 def _core_name(name: str | None) -> str:

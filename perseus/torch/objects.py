@@ -6,6 +6,7 @@ import hashlib
 import io
 import pickle
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -44,6 +45,11 @@ def _unpickle(data: torch.Tensor, persistent_load: Callable[[Any], Any] | None =
     return type("Unpickler", (pickle.Unpickler,), members)(io.BytesIO(data.numpy().data)).load()
 
 
+def refusing_broadcast(name: str) -> AbstractContextManager[None]:
+    """Around what may raise in place of `broadcast_object`."""
+    return collectives.refusing(Kind.BROADCAST, f"{name}.length")
+
+
 def broadcast_object(
     value: Any,
     root: int,
@@ -55,11 +61,8 @@ def broadcast_object(
     is_root = current.job().placement.rank == root
     length = torch.zeros(1, dtype=torch.int64, device="cpu")
     if is_root:
-        try:
+        with refusing_broadcast(name):
             data = _pickle(value, persistent_id)
-        except Exception as error:
-            collectives.refuse(Kind.BROADCAST, f"{name}.length", error)
-            raise
         length[0] = len(data)
     collectives.broadcast(length, root, f"{name}.length", in_place=True, wait=True)
     if not is_root:
@@ -69,13 +72,15 @@ def broadcast_object(
 
 
 def allgather_object(value: Any, name: str) -> list[Any]:
-    try:
+    with collectives.refusing(Kind.ALLGATHER, name):
         data = _pickle(value, None)
-    except Exception as error:
-        collectives.refuse(Kind.ALLGATHER, name, error)
-        raise
     _, gathered = collectives.allgather(data, name, wait=True)
     return [_unpickle(part) for part in gathered.output.split(gathered.rows)]
+
+
+def refusing_comparison(name: str) -> AbstractContextManager[None]:
+    """Around what may raise in place of `require_same`."""
+    return collectives.refusing(Kind.ALLREDUCE, name)
 
 
 def require_same(subject: str, facts: Mapping[str, str], name: str) -> None:

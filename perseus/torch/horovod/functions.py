@@ -22,8 +22,10 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the root's `obj`, which must be picklable. The other ranks' `obj` is ignored."""
-    require_global(process_set)
-    return objects.broadcast_object(obj, root_rank, name or "broadcast_object")
+    name = name or "broadcast_object"
+    with objects.refusing_broadcast(name):
+        require_global(process_set)
+    return objects.broadcast_object(obj, root_rank, name)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
@@ -47,12 +49,7 @@ def _require_same(subject: str, facts: dict[str, str], root: int, name: str) -> 
     collectives.require_rank(root)
 
 
-def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
-    """Overwrites tensors with the root's.
-
-    `params` is a `state_dict()`, `named_parameters()` or `parameters()`, or a list of such items.
-    An entry of a dict that is no tensor is replaced in the dict.
-    """
+def _by_name(params: Any) -> dict[str, Any]:
     if isinstance(params, (torch.Tensor, str)) or not isinstance(params, Iterable):
         raise ValueError(f"params must be a dict or a list, not {type(params).__name__}")
     pairs = params.items() if isinstance(params, Mapping) else params
@@ -60,12 +57,23 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     for index, item in enumerate(pairs):
         key, value = item if isinstance(item, tuple) else (None, item)
         named[f"parameter {index}" if key is None or str(key) in named else str(key)] = value
-    facts = {name: objects.describe(value) for name, value in named.items()}
+    return named
+
+
+def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: int) -> None:
+    """Overwrites tensors with the root's.
+
+    `params` is a `state_dict()`, `named_parameters()` or `parameters()`, or a list of such items.
+    An entry of a dict that is no tensor is replaced in the dict.
+    """
+    with objects.refusing_comparison("broadcast_parameters"):
+        named = _by_name(params)
+        others = [name for name, value in named.items() if not isinstance(value, torch.Tensor)]
+        if others and not isinstance(params, MutableMapping):
+            raise ValueError(f"{others[0]!r} is no tensor, and cannot be overwritten")
+        facts = {name: objects.describe(value) for name, value in named.items()}
     _require_same("what broadcast_parameters is given", facts, root_rank, "broadcast_parameters")
 
-    others = [name for name, value in named.items() if not isinstance(value, torch.Tensor)]
-    if others and not isinstance(params, MutableMapping):
-        raise ValueError(f"{others[0]!r} is no tensor, and cannot be overwritten")
     _broadcast_tensors([(name, named[name]) for name in sorted({*named} - {*others})], root_rank)
     if others and isinstance(params, MutableMapping):
         rest = {key: value for key, value in params.items() if not isinstance(value, torch.Tensor)}
@@ -77,8 +85,9 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
 
     No step is taken to create state, so `model`, which Horovod needs for that, is not used.
     """
-    groups = optimizer.param_groups
-    parameters = [parameter for group in groups for parameter in group["params"]]
+    with objects.refusing_comparison("broadcast_optimizer_state"):
+        groups = optimizer.param_groups
+        parameters = [parameter for group in groups for parameter in group["params"]]
     facts = {
         f"parameter {index} of group {number}": objects.describe(parameter)
         for number, group in enumerate(groups)

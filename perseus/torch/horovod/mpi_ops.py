@@ -63,7 +63,8 @@ def allreduce(
     fp16 = compression is Compression.fp16
     formula = _formula(name, average, op, prescale_factor, postscale_factor, process_set, fp16)
     if not fp16 and compression is not Compression.none:
-        compressed, context = compression.compress(tensor)
+        with collectives.refusing(Kind.ALLREDUCE, name):
+            compressed, context = compression.compress(tensor)
         reduced = differentiable.Allreduce.apply(compressed, name, formula)
         return compression.decompress(reduced, context)  # type: ignore[no-any-return]
     if differentiable.is_needed(tensor):
@@ -113,6 +114,12 @@ def allreduce_async_(
     return collectives.allreduce(tensor, name, formula, True)
 
 
+def _require_global(process_set: Any, kind: Kind, name: str | None) -> None:
+    if process_set is not global_process_set:
+        with collectives.refusing(kind, name):
+            require_global(process_set)
+
+
 def _stacks(stack: bool | None) -> bool:
     return not current.job().settings.allgather_concatenates if stack is None else bool(stack)
 
@@ -129,7 +136,7 @@ def allgather(
     With `stack`, the tensors have one shape, and the result has a new first dimension for the rank.
     PERSEUS_CHANGE_HVD_ALLGATHER=0 makes that the default.
     """
-    require_global(process_set)
+    _require_global(process_set, Kind.ALLGATHER, name)
     if differentiable.is_needed(tensor):
         return differentiable.Allgather.apply(tensor, name, _stacks(stack))  # type: ignore[no-any-return]
     return collectives.allgather(tensor, name, _stacks(stack), wait=True)[0].result()
@@ -143,7 +150,7 @@ def allgather_async(
     stack: bool | None = None,
 ) -> Handle:
     """Starts an `allgather`, and returns a handle for `poll` and `synchronize`."""
-    require_global(process_set)
+    _require_global(process_set, Kind.ALLGATHER, name)
     return collectives.allgather(tensor, name, _stacks(stack))[0]
 
 
@@ -154,7 +161,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns a copy of the root's tensor, which has this shape and type. Differentiable."""
-    require_global(process_set)
+    _require_global(process_set, Kind.BROADCAST, name)
     if differentiable.is_needed(tensor):
         return differentiable.Broadcast.apply(tensor, root_rank, name)  # type: ignore[no-any-return]
     return collectives.broadcast(tensor, root_rank, name, wait=True).result()
@@ -167,7 +174,7 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`broadcast` in place."""
-    require_global(process_set)
+    _require_global(process_set, Kind.BROADCAST, name)
     return collectives.broadcast(tensor, root_rank, name, in_place=True, wait=True).result()
 
 
@@ -178,7 +185,7 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts a `broadcast`, and returns a handle for `poll` and `synchronize`."""
-    require_global(process_set)
+    _require_global(process_set, Kind.BROADCAST, name)
     return collectives.broadcast(tensor, root_rank, name)
 
 
@@ -189,13 +196,13 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """`broadcast_async` in place."""
-    require_global(process_set)
+    _require_global(process_set, Kind.BROADCAST, name)
     return collectives.broadcast(tensor, root_rank, name, in_place=True)
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every rank has called it."""
-    require_global(process_set)
+    _require_global(process_set, Kind.BARRIER, None)
     current.job().engine.barrier()
 
 

@@ -1,0 +1,130 @@
+"""How variables are read. What they do is tested with the feature that they steer."""
+
+import re
+
+import pytest
+import torch
+
+import perseus.torch.horovod as hvd
+from perseus import settings
+from perseus.errors import SettingsError
+from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
+from support.pool import environment
+from support.processes import ROOT
+
+BAD_VALUES = {
+    "PERSEUS_ALLREDUCE_DTYPE": ["3", "-1", "fp16", "1.0"],
+    "PERSEUS_ALLREDUCE_GRADIENT_SCALE": ["0", "-10", "nan", "inf", "ten"],
+    "PERSEUS_ALLREDUCE_NANCHECK": ["2", "maybe"],
+    "PERSEUS_ALLREDUCE_STREAMS": ["0", "13", "2.5", "four"],
+    "PERSEUS_ALLREDUCE_FUSION": ["-1", "129"],
+    "PERSEUS_ALLREDUCE_MODE": ["2", "flat"],
+    "PERSEUS_CHANGE_HVD_ALLGATHER": ["2"],
+    "PERSEUS_USE_DDP_LAUNCHER": ["torchrun"],
+    "PERSEUS_MASTER_PORT": ["0", "65536", "http"],
+    "PERSEUS_GLOO_NETWORK_INTERFACE": [","],
+    "GLOO_TIMEOUT_SECONDS": ["0", "soon"],
+}
+
+
+@pytest.mark.parametrize("variable", BAD_VALUES)
+def test_a_bad_value_names_the_variable_and_what_it_accepts(variable):
+    for text in BAD_VALUES[variable]:
+        with pytest.raises(SettingsError, match=f"{variable} is '{text}'; it accepts ."):
+            settings.read({variable: text})
+
+
+@pytest.mark.parametrize("variable", BAD_VALUES)
+def test_empty_means_unset(variable):
+    assert settings.read({variable: " "}) == settings.read({})
+
+
+def test_spaces_and_words():
+    for text, meaning in {" 1 ": True, "TRUE": True, "On": True, "no": False, "0": False}.items():
+        assert settings.read({"PERSEUS_ALLREDUCE_NANCHECK": text}).nan_check is meaning
+    assert settings.read({"PERSEUS_ALLREDUCE_STREAMS": " 12\n"}).lanes == 12
+
+
+def test_our_interface_variable_wins_over_gloos():
+    gloo = {"GLOO_SOCKET_IFNAME": "ib0,ib1"}
+    assert settings.read(gloo).interfaces == ("ib0", "ib1")
+    assert settings.read({**gloo, "PERSEUS_GLOO_NETWORK_INTERFACE": "a, b"}).interfaces == ("a", "b")
+
+
+def test_the_manual_lists_exactly_the_variables_that_are_read():
+    listed = re.findall(r"^\| `(\w+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(BAD_VALUES)
+    assert not settings.unknown_names(dict.fromkeys(listed, "1"))
+
+
+def init_with(variables_of_rank_1):
+    rank = hvd.rank()
+    hvd.shutdown()
+    try:
+        with environment(variables_of_rank_1 if rank == 1 else {}):
+            hvd.init()
+    except SettingsError as error:
+        assert not hvd.is_initialized()
+        hvd.init()
+        return str(error)
+
+
+@pytest.mark.parametrize("shape", [THREE_RANKS, MPI_RANKS, GLOO_HOSTS], ids=["run", "mpi", "hosts"])
+@pytest.mark.parametrize(
+    ("variable", "text", "complaint"),
+    [
+        ("PERSEUS_ALLREDUCE_STREAMS", "99", "rank 1 on host .*STREAMS is '99'; it accepts"),
+        ("PERSEUS_ALLREDUCE_DTYPE", "1", "DTYPE .* unset on rank 0 and '1' on rank 1.*-x"),
+        ("PERSEUS_GLOO_NETWORK_INTERFACE", "nope0", "rank 1 .*INTERFACE names 'nope0'.*accepts lo"),
+    ],
+)
+def test_one_ranks_bad_variable_stops_all(pools, shape, variable, text, complaint):
+    (message,) = set(pools[shape].configure().run(init_with, {variable: text}))
+    assert re.search(complaint, message)
+
+
+def test_a_default_that_is_spelled_out_agrees_with_none(pools):
+    job = pools[TWO_RANKS].configure()
+    assert job.run(init_with, {"PERSEUS_ALLREDUCE_STREAMS": "4"}) == [None, None]
+
+
+def test_an_unknown_name_on_any_rank_warns_with_the_nearest(pools):
+    job = pools[TWO_RANKS].configure()
+    job.run(init_with, {"PERSEUS_ALLREDUCE_STREAM": "2"})
+    assert re.search("STREAM is not .* nearest is PERSEUS_ALLREDUCE_STREAMS", job.processes.output)
+
+
+@pytest.mark.parametrize(
+    ("shape", "variables", "line"),
+    [
+        (
+            TWO_RANKS,
+            {"PERSEUS_ALLREDUCE_STREAMS": "3", "PERSEUS_ALLREDUCE_MODE": "0"},
+            "2 ranks on 1 host; transport shared memory; 3 lanes; wire format FP32; "
+            "no effect in this job: PERSEUS_ALLREDUCE_MODE",
+        ),
+        (
+            GLOO_HOSTS,
+            {"PERSEUS_ALLREDUCE_GRADIENT_SCALE": "64"},
+            "4 ranks on 3 hosts; transport shared memory and Gloo, two levels; 4 lanes; "
+            "wire format FP32 inside a host and FP16 x 64 between hosts",
+        ),
+    ],
+)
+def test_rank_0_prints_one_line_at_start(pools, shape, variables, line):
+    job = pools[shape].configure(**variables)
+    assert job.processes.output.count(f": {line}\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"), [("", [0, 0, 1, 1]), ("1", [0, 0, 1, 1]), ("0", [[0, 0], [1, 1]])]
+)
+def test_allgather_stacks_or_concatenates(pools, text, expected):
+    def gather():
+        own = torch.full((2,), hvd.rank())
+        assert hvd.allgather(own).tolist() == expected
+        assert hvd.synchronize(hvd.allgather_async(own)).tolist() == expected
+        assert hvd.allgather(own, stack=False).tolist() == [0, 0, 1, 1]
+        assert hvd.allgather_object("x" * hvd.rank()) == ["", "x"]
+
+    pools[TWO_RANKS].configure(PERSEUS_CHANGE_HVD_ALLGATHER=text).run(gather)

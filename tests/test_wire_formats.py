@@ -1,0 +1,139 @@
+"""FP16 gradients, their scale, and the bytes that cross the link."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import perseus.torch.horovod as hvd
+from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.reference import all_values, assert_rounded, bits, values, widened
+
+FP16_EPSILON = 2.0**-10
+
+# Each sends FP16 on some hop.
+COMPRESSING = {
+    "one host": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
+    "Gloo, unset": (GLOO_HOSTS, {}),
+    "Gloo, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
+    "MPI, everywhere": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
+    "MPI, mixed": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2"}),
+}
+
+
+@pytest.fixture(params=COMPRESSING)
+def job(pools, request):
+    shape, variables = COMPRESSING[request.param]
+    return pools[shape].configure(**variables)
+
+
+def reduced(*own_gradients, **options):
+    """What an optimizer makes of each gradient, one a step."""
+    weight = nn.Parameter(torch.zeros_like(own_gradients[0]))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0), **options)
+    results = []
+    for gradient in own_gradients:
+        optimizer.zero_grad()
+        weight.backward(gradient.clone())
+        optimizer.synchronize()
+        results.append(weight.grad)
+    return results
+
+
+def assert_within_fp16(found, everyone):
+    """A value is rounded at most four times: going into, and out of, each of two levels."""
+    bound = 2 * FP16_EPSILON * np.abs(everyone).mean(0) + 1e-8
+    assert (np.abs(widened(found) - everyone.mean(0)) <= bound).all()
+
+
+@pytest.mark.parametrize("count", [100, 700_001])
+def test_gradients_are_rounded_alike_on_all_ranks(job, count):
+    def reduce():
+        (found,) = reduced(values(hvd.rank(), (count,)))
+        everyone = all_values(hvd.size(), (count,))
+        assert_within_fp16(found, everyone)
+        assert np.abs(widened(found) - everyone.mean(0)).max() > 1e-5
+        return bits(found)
+
+    assert len(set(job.run(reduce))) == 1
+
+
+@pytest.mark.parametrize("count", [100, 700_001])
+def test_an_overflow_never_corrupts_a_finite_gradient(job, count):
+    def reduce():
+        steps = np.stack([all_values(hvd.size(), (count,), seed=step) for step in range(12)])
+        steps[1, 1, -1] = 7000  # only once it is scaled
+        steps[2, :, count // 2] = 4000  # only once it is summed
+        steps[3, 0:2, 0] = 1e30, -1e30  # although the sum does not
+        steps[4:9] *= 1e6  # again and again
+        results = reduced(*torch.from_numpy(steps[:, hvd.rank()]).float())
+        for found, everyone in zip(results, steps):
+            assert_within_fp16(found, everyone)
+        return bits(torch.stack(results))
+
+    assert len(set(job.run(reduce))) == 1
+
+
+def test_a_real_nan_or_inf_arrives_and_spoils_nothing_else(job):
+    def reduce():
+        own = values(hvd.rank(), (1000,))
+        if hvd.rank() == 2:
+            own[:2] = torch.tensor([np.nan, -np.inf])
+        (found,) = reduced(own)
+        assert found[0].isnan() and found[1] == -np.inf
+        assert_within_fp16(found[2:], all_values(hvd.size(), (1000,))[:, 2:])
+
+    job.run(reduce)
+
+
+def test_plain_allreduces_and_other_types_are_never_compressed(job):
+    def reduce():
+        found = hvd.allreduce(values(hvd.rank(), (999,)))
+        assert_rounded(found, all_values(hvd.size(), (999,)).mean(0))
+        (found,) = reduced(values(hvd.rank(), (999,), torch.float64))
+        assert_rounded(found, all_values(hvd.size(), (999,), torch.float64).mean(0))
+
+    job.run(reduce)
+
+
+@pytest.mark.parametrize("scale", ["", "1", "1e6"])
+def test_the_scale_keeps_small_gradients(pools, scale):
+    def reduce():
+        factor = np.float32(scale or 10)
+        everyone = (all_values(2, (999,)) * 1e-7).astype(np.float32)
+        on_the_wire = (everyone * factor).astype(np.float16)
+        expected = on_the_wire.astype(np.float64).mean(0) / factor
+        (found,) = reduced(torch.from_numpy(everyone[hvd.rank()]))
+        np.testing.assert_allclose(found, expected, FP16_EPSILON)
+
+    variables = {"PERSEUS_ALLREDUCE_DTYPE": "0", "PERSEUS_ALLREDUCE_GRADIENT_SCALE": scale}
+    pools[TWO_RANKS].configure(**variables).run(reduce)
+
+
+def test_compression_argument_overrides_the_variable(pools):
+    def reduce():
+        assert reduced(torch.tensor([1 + 1e-5]))[0] == 1 + 1e-5
+        assert reduced(torch.tensor([1 + 1e-5]), compression=hvd.Compression.fp16)[0] == 1
+
+    pools[TWO_RANKS].configure(PERSEUS_ALLREDUCE_DTYPE="1").run(reduce)
+
+
+# A sum over n parties has each send 2(n-1)/n of the data. Two levels have 2 (MPI) or 3 (Gloo)
+# hosts as parties; flat has 4 ranks (Gloo), of which the second host has one.
+@pytest.mark.parametrize(
+    ("shape", "dtype", "mode", "bytes_per_element"),
+    [
+        (MPI_HOSTS, "1", "1", 4),
+        (MPI_HOSTS, "2", "", 2),
+        (GLOO_HOSTS, "1", "", 4 * 4 / 3),
+        (GLOO_HOSTS, "", "", 2 * 4 / 3),
+        (GLOO_HOSTS, "1", "0", 4 * 6 / 4),
+        (GLOO_HOSTS, "0", "0", 2 * 6 / 4),
+    ],
+)
+def test_bytes_on_the_link(pools, get_network, shape, dtype, mode, bytes_per_element):
+    job = pools[shape].configure(PERSEUS_ALLREDUCE_DTYPE=dtype, PERSEUS_ALLREDUCE_MODE=mode)
+    host, count = get_network().hosts[1], 4_000_000
+    before = host.bytes_sent()
+    job.run(lambda: reduced(torch.ones(count)) and None)
+    assert (host.bytes_sent() - before) / count == pytest.approx(bytes_per_element, rel=0.05)
