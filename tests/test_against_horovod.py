@@ -1,0 +1,26 @@
+"""One program on real Horovod and on Perseus. Horovod is in the environment of .ci/run."""
+
+import inspect
+import sys
+
+import pytest
+import torch
+
+import perseus.torch.horovod as hvd
+from support import launchers
+from support.processes import TESTS, Processes
+
+
+@pytest.mark.needs_horovod
+def test_same_signatures_and_results(tmp_path):
+    # Horovod's init() hides its signature behind *args.
+    functions = [x for x in hvd.__all__ if inspect.isfunction(getattr(hvd, x)) and x != "init"]
+
+    def outcome(module):
+        command = [sys.executable, "-m", "support.horovod_program", module, tmp_path / module]
+        Processes(launchers.mpirun(3, command + functions), TESTS).succeed()
+        return torch.load(tmp_path / module)
+
+    (tensors, facts), (their_tensors, their_facts) = map(outcome, [hvd.__name__, "horovod.torch"])
+    assert facts == their_facts
+    torch.testing.assert_close(tensors, their_tensors)

@@ -1,0 +1,59 @@
+"""Installs as users do: away from the checkout, with build isolation, and so with no torch."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support.digits import EXAMPLES, assert_trained_for
+from support.processes import ROOT, Processes
+
+BUILD_SECONDS = 500
+
+
+def run(*command, **options):
+    return Processes([command], **options).succeed(BUILD_SECONDS)
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed to a repository of its own."""
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("this is no git checkout")
+    copy = tmp_path_factory.mktemp("repository")
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, copy / name)
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "--message", "copy"]):
+        run("git", *arguments, cwd=copy)
+    return copy
+
+
+def install_and_train(source, directory):
+    target = directory / "installed"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, source)
+    shutil.copytree(EXAMPLES, directory, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.pt"))
+    options = {"cwd": directory, "PYTHONPATH": str(target), "PYTHON": sys.executable}
+    core = run(sys.executable, "-c", "from perseus import _core; print(_core.__file__)", **options)
+    assert core.startswith(str(target))
+    run(target / "bin/perseusrun", "-np", "2", "./train.sh", "--epochs", "2", **options)
+    assert_trained_for(2, directory / "checkpoint.pt")
+    return core.strip()
+
+
+def test_a_wheel_built_from_the_sdist(repository, tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "perseus/py.typed" in zipfile.ZipFile(wheel).namelist()
+    libraries = run("ldd", install_and_train(wheel, tmp_path))
+    names = [line.split()[0] for line in libraries.splitlines()]
+    assert not [name for name in names if name.startswith(("libtorch", "libmpi", "libcud"))]
+
+
+def test_a_git_url(repository, tmp_path):
+    install_and_train(f"git+{repository.as_uri()}", tmp_path)
