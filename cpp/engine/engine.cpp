@@ -126,6 +126,8 @@ bool Engine::run_one_task(Lock& lock) {
   } catch (const std::exception& error) {
     fail_from(error);
   }
+  // A lane that a task has left halfway would pair the next task with the peers' previous one.
+  if (health_.failed()) return false;
   auto task = tasks_.start();
   if (!task) return false;
   wake_worker_if_needed();
@@ -139,28 +141,13 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
   stuck_ = false;
   Operations agreed;
   bool standstill = false;
-  for (const Ticket& ticket : batch) {
-    if (ticket.key == Ticket::kDrained) all_drained_ = true;
-    if (closed_) continue;
-    if (ticket.key == Ticket::kStandstill) {
-      standstill = true;
-    } else if (ticket.key == Ticket::kLeave) {
-      left_in_order_ = true;
-      close(std::make_exception_ptr(ShutdownError(
-          topology_.who(static_cast<int>(ticket.signature)) + " has shut down or exited")));
-    } else {
-      stall_reported_ = false;
-      OperationPtr operation = take_decided(ticket.key);
-      if (ticket.flags & Ticket::kWithdrawn) {
-        operation->finish(Operation::State::Withdrawn);
-      } else if (ticket.flags & Ticket::kMismatch) {
-        tasks_.push({{std::move(operation)}, explain});
-      } else if (operation->request.kind == Kind::Barrier) {
-        operation->finish(Operation::State::Done);
-      } else {
-        agreed.push_back(std::move(operation));
-      }
+  try {
+    for (const Ticket& ticket : batch) {
+      standstill |= ticket.key == Ticket::kStandstill;
+      apply(ticket, agreed);
     }
+  } catch (const std::exception& error) {
+    fail_from(error);  // what is agreed is queued all the same, for on_failure() to find
   }
   for (Operations& group : fuse(std::move(agreed), options_.fusion_bytes)) {
     tasks_.push({std::move(group), [this](Lane& lane, const Operations& operations) {
@@ -171,6 +158,27 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
   if (standstill && !closed_) schedule_standstill();
   report_if_drained();
   board_.seat().callers.ring();
+}
+
+void Engine::apply(const Ticket& decision, Operations& agreed) {
+  if (decision.key == Ticket::kDrained) all_drained_ = true;
+  if (closed_ || decision.key == Ticket::kStandstill) return;
+  if (decision.key == Ticket::kLeave) {
+    const std::string leaver = topology_.who(static_cast<int>(decision.signature));
+    left_in_order_ = true;
+    return close(std::make_exception_ptr(ShutdownError(leaver + " has shut down or exited")));
+  }
+  stall_reported_ = false;
+  OperationPtr operation = take_decided(decision.key);
+  if (decision.flags & Ticket::kWithdrawn) {
+    operation->finish(Operation::State::Withdrawn);
+  } else if (decision.flags & Ticket::kMismatch) {
+    tasks_.push({{std::move(operation)}, explain});
+  } else if (operation->request.kind == Kind::Barrier) {
+    operation->finish(Operation::State::Done);
+  } else {
+    agreed.push_back(std::move(operation));
+  }
 }
 
 OperationPtr Engine::take_decided(uint64_t key) {

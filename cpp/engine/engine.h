@@ -58,6 +58,7 @@ class Engine {
   bool has_work() const;
   bool run_one_task(Lock& lock);
   void schedule(const std::vector<Ticket>& batch);
+  void apply(const Ticket& decision, std::vector<OperationPtr>& agreed);
   OperationPtr take_decided(uint64_t key);
   void run(Task& task, Lock& lock);
   void post(const Ticket* tickets, size_t count, bool cut = true);

@@ -80,7 +80,13 @@ void Engine::on_failure() {
   board_.seat().callers.ring();
   lock.unlock();
   if (!running) return;
-  for (Lane& lane : lanes_) lane.abort();
+  for (Lane& lane : lanes_) {
+    try {
+      lane.abort();
+    } catch (const std::exception&) {
+      // The job has its cause already, and the other lanes still have to be released.
+    }
+  }
 }
 
 }  // namespace perseus

@@ -74,7 +74,8 @@ TEST_P(Ending, ADeadRankIsNamedToThoseWhoWaitForAgreement) {
     Floats values{1};
     const OperationPtr operation = engine.submit(sum_of("x", values));
     if (rank == 0) job.kill_puppet();
-    EXPECT_TRUE(starts_with(outcome(engine, operation), "broken: " + who(last_rank()) + " is gone"));
+    EXPECT_TRUE(
+        starts_with(outcome(engine, operation), "broken: " + who(last_rank()) + " is gone"));
     EXPECT_TRUE(starts_with(outcome(engine, sum_of("y", values)), "broken: "));
     EXPECT_TRUE(engine.is_broken());
   });

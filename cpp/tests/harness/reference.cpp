@@ -38,8 +38,8 @@ double magnitude_of_bits(Format format, uint64_t bits) {
   const uint64_t fraction = bits % format.hidden_bit();
   if (exponent == format.top_exponent()) return fraction ? NAN : INFINITY;
   const uint64_t units = exponent ? fraction + format.hidden_bit() : fraction;
-  return std::ldexp(static_cast<double>(units), std::max(static_cast<int>(exponent), 1) -
-                                                    format.bias() - format.fraction_bits);
+  return std::ldexp(static_cast<double>(units),
+                    std::max(static_cast<int>(exponent), 1) - format.bias() - format.fraction_bits);
 }
 
 bool is_signed(DType type) {

@@ -148,8 +148,8 @@ TEST(Floats, EveryOpScaleLengthAndAlignment) {
 }
 
 TEST(Floats, OneValueAtTheEdgeDecidesTheFiniteFlagWhereverItIs) {
-  constexpr double kEdges[] = {65519.996, 65520,    -65520,    0x1.fefffep127, 0x1.ffp127,
-                               FLT_MAX,   INFINITY, -INFINITY, NAN};
+  constexpr double kEdges[] = {65519.996, 65520,     -65520, 0x1.fefffep127, 0x1.ffp127, FLT_MAX,
+                               INFINITY,  -INFINITY, NAN};
   for (const Recipe& recipe : float_pairs()) {
     for (double edge : kEdges) {
       for (size_t at = 0; at < 67; ++at) {
