@@ -51,7 +51,7 @@ Engine::~Engine() { shutdown(); }
 
 OperationPtr Engine::submit(Request request, bool will_wait) {
   Lock lock(mutex_);
-  const uint64_t index = request.name.empty() ? ++unnamed_count_ : 0;
+  const uint64_t index = request.name.empty() ? unnamed_count_ + 1 : 0;
   auto operation = std::make_shared<Operation>(std::move(request), index);
   if (closed_) {
     operation->fail(closed_);
@@ -61,6 +61,7 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
     throw std::invalid_argument("more than " + std::to_string(kMostPending) +
                                 " operations are waiting for the other ranks");
   }
+  if (index > 0) unnamed_count_ = index;
   const auto [entry, is_new] = undecided_.try_emplace(operation->ticket.key, operation);
   if (!is_new) {
     if (!entry->second->has_no_caller) {
@@ -112,7 +113,8 @@ void Engine::work() {
 
 bool Engine::has_work() const {
   if (health_.failed() || !tasks_.has_capacity()) return false;
-  return tasks_.can_start() || board_.has_unread() || (board_.can_cut() && !tasks_.has_waiting());
+  if (tasks_.can_start()) return true;
+  return !awaits_verdict_ && (board_.has_unread() || (board_.can_cut() && !tasks_.has_waiting()));
 }
 
 void Engine::wake_worker_if_needed() {

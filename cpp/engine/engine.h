@@ -96,6 +96,9 @@ class Engine {
   uint64_t blocked_at_ = 0;  // batches_read_ + 1 when this rank last said that it is blocked
   Clock::time_point last_batch_at_;
   bool stuck_ = false;  // the last standstill found no way out
+  // The log is not read from a snapshot to its verdict, which could else answer a key that has been
+  // decided meanwhile, and so end the next operation of that name.
+  bool awaits_verdict_ = false;
   bool stall_reported_ = false;
   bool decisions_held_ = false;
 

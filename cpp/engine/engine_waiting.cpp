@@ -76,6 +76,7 @@ void Engine::note_blocked(Waiter& waiter, Duration quiet) {
 
 void Engine::schedule_standstill() {
   stuck_ = true;
+  awaits_verdict_ = true;
   Snapshot snapshot;
   for (const auto& [key, operation] : undecided_) {
     const auto waiter =
@@ -83,8 +84,8 @@ void Engine::schedule_standstill() {
                      [key = key](const Waiter& w) { return w.operation->ticket.key == key; });
     const bool is_awaited = waiter != waiters_.end();
     const Request& request = operation->request;
-    snapshot.pending.push_back({key, request.name, operation->label(), Description(request).text(),
-                                request.is_gradient, is_awaited});
+    snapshot.pending.push_back({key, operation->unnamed_index, request.name, operation->label(),
+                                Description(request).text(), request.is_gradient, is_awaited});
     if (!is_awaited) continue;
     const Duration waited = Clock::now() - waiter->since;
     snapshot.seconds_waited = to_seconds(waited);
@@ -101,6 +102,7 @@ void Engine::schedule_standstill() {
 
 void Engine::carry_out(const Verdict& verdict) {
   Lock lock(mutex_);
+  awaits_verdict_ = false;
   if (closed_) return;
   if (!verdict.report.empty() && verdict.seconds_stuck >= kSecondsBeforeStallReport &&
       !std::exchange(stall_reported_, true) && topology_.rank() == 0) {
@@ -111,10 +113,13 @@ void Engine::carry_out(const Verdict& verdict) {
   }
   std::vector<Ticket> tickets;
   for (const Answer& answer : verdict.answers) {
+    // The answer takes the place of this rank's own unnamed operation of that number.
+    unnamed_count_ = std::max(unnamed_count_, answer.unnamed_index);
     Request request;
     request.name = answer.name;
     request.refusal = answer.refusal;
-    auto operation = std::make_shared<Operation>(std::move(request), answer.ticket);
+    auto operation =
+        std::make_shared<Operation>(std::move(request), answer.unnamed_index, answer.ticket);
     if (undecided_.try_emplace(answer.ticket.key, std::move(operation)).second) {
       tickets.push_back(answer.ticket);
     }

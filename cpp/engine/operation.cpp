@@ -93,16 +93,16 @@ std::string Description::text() const {
   return text;
 }
 
-Operation::Operation(Request given, uint64_t unnamed_index)
+Operation::Operation(Request given, uint64_t index)
     : request(std::move(given)),
+      unnamed_index(index),
       ticket{key_of(request, unnamed_index), signature_of(request, unnamed_index),
              request.refusal.empty() ? 0 : uint64_t{Ticket::kMismatch}},
-      has_no_caller(!request.refusal.empty()),
-      unnamed_index_(unnamed_index) {}
+      has_no_caller(!request.refusal.empty()) {}
 
 std::string Operation::label() const {
   if (!request.name.empty()) return "'" + request.name + "'";
-  return "unnamed operation " + std::to_string(unnamed_index_);
+  return "unnamed operation " + std::to_string(unnamed_index);
 }
 
 void Operation::fail(std::exception_ptr error) {

@@ -68,11 +68,10 @@ class Operation {
  public:
   enum class State { Pending, Done, Withdrawn, Failed };
 
-  // `unnamed_index` is used if the request has no name.
-  Operation(Request request, uint64_t unnamed_index);
+  Operation(Request given, uint64_t index);
   // Answers another rank's ticket, which this rank has no request for.
-  Operation(Request given, const Ticket& answer)
-      : request(std::move(given)), ticket(answer), has_no_caller(true) {}
+  Operation(Request given, uint64_t index, const Ticket& answer)
+      : request(std::move(given)), unnamed_index(index), ticket(answer), has_no_caller(true) {}
 
   // "'loss'" or "unnamed operation 7"
   std::string label() const;
@@ -84,6 +83,7 @@ class Operation {
   void throw_if_failed() const;
 
   Request request;
+  const uint64_t unnamed_index;  // counted from 1; 0 if the request has a name
   Ticket ticket;
   const bool has_no_caller;  // a refusal or an answer: nobody waits for it
 
@@ -92,7 +92,6 @@ class Operation {
   std::shared_ptr<Operation> successor;  // has the same key, and is posted once this is decided
 
  private:
-  uint64_t unnamed_index_ = 0;
   std::atomic<State> state_{State::Pending};
   std::exception_ptr error_;
 };

@@ -32,7 +32,7 @@ void answer_all(const std::vector<Snapshot>& snapshots, Selects selects, Ticket:
   for (const Snapshot& snapshot : snapshots) {
     for (const Entry& entry : snapshot.pending) {
       if (selects(entry) && answered.insert(entry.key).second) {
-        verdict.answers.push_back({{entry.key, 0, flag}, entry.name, refusal});
+        verdict.answers.push_back({{entry.key, 0, flag}, entry.unnamed_index, entry.name, refusal});
       }
     }
   }
@@ -76,9 +76,8 @@ Verdict judge(const std::vector<Snapshot>& snapshots, int rank, double timeout_s
     answer_all(
         snapshots, [](const Entry& entry) { return entry.is_gradient; }, Ticket::kWithdrawn,
         "withdrawn", verdict);
-    return verdict;
   }
-  if (!stuck) return verdict;
+  if (!stuck || !verdict.answers.empty()) return verdict;
   answer_confused_names(snapshots, rank, verdict);
   if (!verdict.answers.empty()) return verdict;
 
@@ -92,9 +91,10 @@ Verdict judge(const std::vector<Snapshot>& snapshots, int rank, double timeout_s
   if (verdict.seconds_stuck < timeout_seconds) {
     verdict.report = tabulate_by_rank(waits);
   } else {
+    // All unnamed operations end, so that the ranks go on counting from the same number.
     answer_all(
-        snapshots, [](const Entry& entry) { return entry.is_awaited; }, Ticket::kMismatch,
-        "never submitted it, and is " + waits[rank], verdict);
+        snapshots, [](const Entry& entry) { return entry.is_awaited || entry.name.empty(); },
+        Ticket::kMismatch, "never submitted it, and is " + waits[rank], verdict);
   }
   return verdict;
 }
@@ -106,6 +106,7 @@ std::string Snapshot::serialize() const {
   writer.number(seconds_waited);
   for (const Entry& entry : pending) {
     writer.number(entry.key);
+    writer.number(entry.unnamed_index);
     writer.text(entry.name);
     writer.text(entry.label);
     writer.text(entry.description);
@@ -119,8 +120,8 @@ Snapshot Snapshot::parse(const std::string& bytes) {
   Reader in(bytes);
   Snapshot snapshot{{}, in.number<bool>(), in.number<bool>(), in.number<double>()};
   while (!in.at_end()) {
-    snapshot.pending.push_back({in.number<uint64_t>(), in.text(), in.text(), in.text(),
-                                in.number<bool>(), in.number<bool>()});
+    snapshot.pending.push_back({in.number<uint64_t>(), in.number<uint64_t>(), in.text(), in.text(),
+                                in.text(), in.number<bool>(), in.number<bool>()});
   }
   return snapshot;
 }

@@ -12,6 +12,7 @@ namespace perseus {
 struct Snapshot {
   struct Entry {
     uint64_t key;
+    uint64_t unnamed_index;
     std::string name;
     std::string label;
     std::string description;
@@ -32,6 +33,7 @@ struct Snapshot {
 // operation is decided and ends, withdrawn or with an error, on all ranks alike.
 struct Answer {
   Ticket ticket;
+  uint64_t unnamed_index;
   std::string name;
   std::string refusal;
 };
