@@ -1,11 +1,16 @@
 import contextlib
 import functools
+import importlib.util
 import os
 
 import pytest
 
 from support.hosts import Network
 from support.jobs import CONFORMANCE, Pools
+
+# Horovod does not build on current torch, so only the oldest environment can have it.
+if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")):
+    collect_ignore = ["test_against_horovod.py"]
 
 
 @pytest.fixture(scope="session")

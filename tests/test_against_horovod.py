@@ -3,7 +3,6 @@
 import inspect
 import sys
 
-import pytest
 import torch
 
 import perseus.torch.horovod as hvd
@@ -11,7 +10,6 @@ from support import launchers
 from support.processes import TESTS, Processes
 
 
-@pytest.mark.needs_horovod
 def test_same_signatures_and_results(tmp_path):
     # Horovod's init() hides its signature behind *args.
     functions = [x for x in hvd.__all__ if inspect.isfunction(getattr(hvd, x)) and x != "init"]

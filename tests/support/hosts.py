@@ -1,4 +1,4 @@
-"""Hosts that are network namespaces on one bridge, each with a name of its own."""
+"""Hosts that are network namespaces, each with a name of its own and two interfaces."""
 
 import os
 import shlex
@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 _NAMES = ("alpha", "beta", "gamma")
+_SUBNETS = {"eth0": "10.77.0", "eth1": "10.77.1"}
 
 
 def _ip(arguments):
@@ -21,20 +22,21 @@ def _ip(arguments):
 class Host:
     def __init__(self, prefix, index):
         self.name = _NAMES[index]
-        self.address = f"10.77.0.{index + 1}"
+        self.addresses = {name: f"{subnet}.{index + 1}" for name, subnet in _SUBNETS.items()}
+        self.address = self.addresses["eth0"]
         self.namespace = f"{prefix}-{self.name}"
 
     def command(self, *command):
         enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts"]
         return [*enter, "sh", "-c", 'hostname "$0" && exec "$@"', self.name, *command]
 
-    def bytes_sent(self):
-        counter = "/sys/class/net/eth0/statistics/tx_bytes"
+    def bytes_sent(self, interface="eth0"):
+        counter = f"/sys/class/net/{interface}/statistics/tx_bytes"
         return int(_ip(f"netns exec {self.namespace} cat {counter}"))
 
 
 class Network:
-    """The bridge has a namespace too, so the machine's own network is left alone."""
+    """The bridges have a namespace too, so the machine's own network is left alone."""
 
     def __init__(self):
         prefix = f"perseus-test-{os.getpid()}"
@@ -64,21 +66,27 @@ class Network:
 
     def _build(self):
         self._add_namespace(self._switch)
-        _ip(f"-n {self._switch} link add name bridge0 up type bridge")
+        for interface in _SUBNETS:
+            _ip(f"-n {self._switch} link add name bridge-{interface} up type bridge")
         for host in self.hosts:
             self._add_namespace(host.namespace)
-            peer = f"peer name eth0 netns {host.namespace}"
-            _ip(f"-n {self._switch} link add name {host.name} type veth {peer}")
-            _ip(f"-n {self._switch} link set dev {host.name} master bridge0 up")
-            _ip(f"-n {host.namespace} address add {host.address}/24 dev eth0")
-            _ip(f"-n {host.namespace} link set dev eth0 up")
             _ip(f"-n {host.namespace} link set dev lo up")
+            for interface in _SUBNETS:
+                self._plug_in(host, interface)
         self._write_remote_shell()
+
+    def _plug_in(self, host, interface):
+        port, peer = f"{host.name}-{interface}", f"peer name {interface} netns {host.namespace}"
+        _ip(f"-n {self._switch} link add name {port} type veth {peer}")
+        _ip(f"-n {self._switch} link set dev {port} master bridge-{interface} up")
+        _ip(f"-n {host.namespace} address add {host.addresses[interface]}/24 dev {interface}")
+        _ip(f"-n {host.namespace} link set dev {interface} up")
 
     def _write_remote_shell(self):
         """What mpirun calls in place of ssh."""
+        shell = shutil.which("sh")
         cases = [
-            f'{host.address}) shift; exec {shlex.join(host.command(shutil.which("sh"), "-c"))} "$*";;'
+            f'{host.address}) shift; exec {shlex.join(host.command(shell, "-c"))} "$*";;'
             for host in self.hosts
         ]
         skip_options = 'while [ "${1#-}" != "$1" ]; do shift; done'

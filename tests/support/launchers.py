@@ -38,13 +38,13 @@ def _is_open_mpi():
     return "HYDRA" not in version.stdout
 
 
-def _require_mpirun():
+def require_mpirun():
     if not shutil.which("mpirun"):
         pytest.skip("there is no mpirun on PATH")
 
 
 def mpirun(size, command):
-    _require_mpirun()
+    require_mpirun()
     return [["mpirun", "-np", str(size), *command]]
 
 
@@ -60,13 +60,14 @@ def gloo_on_hosts(network, host_of_rank, command):
 
 
 def mpirun_on_hosts(network, host_of_rank, command):
-    _require_mpirun()
+    require_mpirun()
     assert list(host_of_rank) == sorted(host_of_rank)
     counts = collections.Counter(host_of_rank)
     slots = ",".join(f"{network.hosts[index].address}:{count}" for index, count in counts.items())
     shell = str(network.remote_shell)
     if _is_open_mpi():
         options = ["-H", slots, "-bind-to", "none", "-mca", "plm_rsh_agent", shell]
+        options += ["-mca", "btl_tcp_if_include", "eth0"]
     else:
         options = ["-hosts", slots, "-iface", "eth0", "-launcher", "ssh", "-launcher-exec", shell]
     # Or MPICH would notice that the hosts share a kernel, and go round the link.
