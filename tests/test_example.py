@@ -1,8 +1,6 @@
 import re
 import sys
 
-
-
 from support import launchers
 from support.digits import EXAMPLES, assert_trained_for
 from support.processes import Processes

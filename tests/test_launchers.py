@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-
-import perseus.torch.horovod as hvd
-from perseus.errors import SettingsError
 from support import launchers
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, ONE_RANK, TWO_RANKS, Shape
 from support.pool import environment
 from support.processes import Processes
+
+import perseus.torch.horovod as hvd
+from perseus.errors import SettingsError
 
 TORCHRUN_RANKS = Shape(launchers.torchrun, (0, 0))
 
@@ -85,7 +85,9 @@ def test_perseusrun_needs_no_mpi(pools):
     ],
 )
 def test_variables_that_do_not_fit_the_launcher(pools, shape, variables, complaint):
-    assert all(complaint in each for each in pools[shape].configure().run(complaint_about, **variables))
+    assert all(
+        complaint in each for each in pools[shape].configure().run(complaint_about, **variables)
+    )
 
 
 def test_a_launcher_from_another_mpi_than_mpi4pys():

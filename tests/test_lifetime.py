@@ -8,11 +8,11 @@ import time
 
 import pytest
 import torch
+from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
+from support.pool import on_every_rank
 
 import perseus.torch.horovod as hvd
 from perseus.errors import ShutdownError
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
-from support.pool import on_every_rank
 
 
 def place():

@@ -8,12 +8,12 @@ import time
 
 import pytest
 import torch
-
-import perseus.torch.horovod as hvd
 from support import launchers
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
 from support.processes import Processes
 from support.training import OneOfTheRanks, network, sgd, train
+
+import perseus.torch.horovod as hvd
 
 DEADLINE = 30
 

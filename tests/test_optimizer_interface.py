@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
-from torch import nn
-
-import perseus.torch.horovod as hvd
 from support.jobs import TWO_RANKS
 from support.pool import on_every_rank
 from support.processes import wait_until
 from support.training import OneOfTheRanks, network, sgd, train
+from torch import nn
+
+import perseus.torch.horovod as hvd
 
 
 @pytest.fixture

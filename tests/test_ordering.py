@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-
-import perseus.torch.horovod as hvd
 from support.pool import on_every_rank
 from support.processes import wait_until
 from support.reference import FLOATS, all_values, assert_rounded, values
+
+import perseus.torch.horovod as hvd
 
 
 def random_operation(seed):
@@ -20,7 +20,10 @@ def random_operation(seed):
     dice = random.Random(seed)
     dtype = dice.choice([*FLOATS, torch.float32, torch.int32, torch.int64])
     shape = (int(2 ** dice.uniform(-1, 17)),)
-    own, everyone = values(hvd.rank(), shape, dtype, seed), all_values(hvd.size(), shape, dtype, seed)
+    own, everyone = (
+        values(hvd.rank(), shape, dtype, seed),
+        all_values(hvd.size(), shape, dtype, seed),
+    )
     name, root = f"operation {seed}", dice.randrange(hvd.size())
     return dice.choice(
         [

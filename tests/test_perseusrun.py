@@ -5,7 +5,6 @@ import signal
 import sys
 
 import pytest
-
 from support.processes import Processes, is_running, wait_until
 
 

@@ -4,13 +4,13 @@ import re
 
 import pytest
 import torch
+from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
+from support.pool import environment
+from support.processes import ROOT
 
 import perseus.torch.horovod as hvd
 from perseus import settings
 from perseus.errors import SettingsError
-from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
-from support.pool import environment
-from support.processes import ROOT
 
 BAD_VALUES = {
     "PERSEUS_ALLREDUCE_DTYPE": ["3", "-1", "fp16", "1.0"],
@@ -48,7 +48,10 @@ def test_spaces_and_words():
 def test_our_interface_variable_wins_over_gloos():
     gloo = {"GLOO_SOCKET_IFNAME": "ib0,ib1"}
     assert settings.read(gloo).interfaces == ("ib0", "ib1")
-    assert settings.read({**gloo, "PERSEUS_GLOO_NETWORK_INTERFACE": "a, b"}).interfaces == ("a", "b")
+    assert settings.read({**gloo, "PERSEUS_GLOO_NETWORK_INTERFACE": "a, b"}).interfaces == (
+        "a",
+        "b",
+    )
 
 
 def test_the_manual_lists_exactly_the_variables_that_are_read():
