@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import mse_loss
+
 from sides import SIDES, Alone, Side
 from timing import WORLD, Call, largest, milliseconds
-from torch.nn.functional import mse_loss
 from workloads import MESSAGE_BYTES, MODELS
 
 

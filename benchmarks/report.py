@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import plan
 from matplotlib.figure import Figure
+
+import plan
 
 Results = Mapping[plan.Key, float]
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 import pytest
+
 from support.hosts import Network
 from support.jobs import CONFORMANCE, Pools
 

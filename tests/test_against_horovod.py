@@ -4,10 +4,10 @@ import inspect
 import sys
 
 import torch
-from support import launchers
-from support.processes import TESTS, Processes
 
 import perseus.torch.horovod as hvd
+from support import launchers
+from support.processes import TESTS, Processes
 
 
 def test_same_signatures_and_results(tmp_path):

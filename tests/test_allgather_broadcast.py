@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+
+import perseus.torch.horovod as hvd
 from support.pool import on_every_rank
 from support.reference import (
     ALL_TYPES,
@@ -11,8 +13,6 @@ from support.reference import (
     bits,
     values,
 )
-
-import perseus.torch.horovod as hvd
 
 
 @on_every_rank

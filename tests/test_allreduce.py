@@ -3,11 +3,11 @@ import hashlib
 import numpy as np
 import pytest
 import torch
+
+import perseus.torch.horovod as hvd
 from support import reference
 from support.pool import on_every_rank
 from support.reference import LAYOUT_SHAPE, LAYOUTS, all_values, assert_rounded, bits, values
-
-import perseus.torch.horovod as hvd
 
 # On both sides of the sizes at which the core changes its algorithm or begins another chunk.
 COUNTS = [1, 7, 4096, 16385, 65536, 131073, 1_300_021]

@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.jobs import CONFORMANCE
-from support.pool import on_every_rank
-from support.training import OneOfTheRanks, sgd, train
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.jobs import CONFORMANCE
+from support.pool import on_every_rank
+from support.training import OneOfTheRanks, sgd, train
 
 
 @pytest.fixture(params=["3 ranks, 12 lanes", "Gloo, two levels", "MPI, two levels"])

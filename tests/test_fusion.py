@@ -1,10 +1,10 @@
 import pytest
 import torch
-from support.jobs import TWO_RANKS
-from support.training import compare_with_one_process, network, sgd, train
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.jobs import TWO_RANKS
+from support.training import compare_with_one_process, network, sgd, train
 
 
 @pytest.mark.parametrize(("fusion", "sizes"), [("1", [12]), ("4", [3] * 4), ("128", [1] * 12)])

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support import launchers
-from support.jobs import TWO_RANKS, Shape
 
 import perseus.torch.horovod as hvd
+from support import launchers
+from support.jobs import TWO_RANKS, Shape
 
 PERIOD = 101  # a prime, so that a piece at the wrong offset shows
 ROWS = 2**31 // PERIOD + 1000

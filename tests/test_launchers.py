@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+
+import perseus.torch.horovod as hvd
+from perseus.errors import SettingsError
 from support import launchers
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, ONE_RANK, TWO_RANKS, Shape
 from support.pool import environment
 from support.processes import Processes
-
-import perseus.torch.horovod as hvd
-from perseus.errors import SettingsError
 
 TORCHRUN_RANKS = Shape(launchers.torchrun, (0, 0))
 

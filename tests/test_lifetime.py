@@ -5,14 +5,15 @@ import multiprocessing
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
-from support.pool import on_every_rank
 
 import perseus.torch.horovod as hvd
 from perseus.errors import ShutdownError
+from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
+from support.pool import on_every_rank
 
 
 def place():
@@ -60,8 +61,9 @@ def test_restarts_leak_nothing(job):
             assert not hvd.is_initialized()
             hvd.init()
             assert hvd.allreduce(torch.ones(99_999), op=hvd.Sum)[-1] == hvd.size()
-            maps = open("/proc/self/maps").read().count("memfd:perseus")  # noqa: SIM115
+            maps = Path("/proc/self/maps").read_text().count("memfd:perseus")
             counts.append([len(os.listdir(f"/proc/self/{x}")) for x in ("fd", "task")] + [maps])
+            hvd.barrier()  # another rank's shutdown would end a thread here
         assert all(last <= first for first, last in zip(counts[0], counts[-1])), counts
         assert dict(os.environ) == variables
 

@@ -8,25 +8,25 @@ import time
 
 import pytest
 import torch
+
+import perseus.torch.horovod as hvd
 from support import launchers
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
 from support.processes import Processes
 from support.training import OneOfTheRanks, network, sgd, train
 
-import perseus.torch.horovod as hvd
-
 DEADLINE = 30
 
 
-def reduce_for_ever():
+def reduce_for_ever(steps=10**9):
     tensor = torch.zeros(2_000_000)
-    while True:
+    for _ in range(steps):
         hvd.allreduce_(tensor)
 
 
-def train_for_ever():
+def train_for_ever(steps=10**9):
     model, side = network(width=400), OneOfTheRanks()
-    train(side, model, side.wrap(sgd(model), model), range(10**9), width=400)
+    train(side, model, side.wrap(sgd(model), model), range(steps), width=400)
 
 
 def error_of(work):
@@ -39,6 +39,7 @@ def error_of(work):
 
 def lose(job, victim, number, work):
     """Returns the survivors' errors."""
+    job.run(work, steps=1)  # torch imports for seconds at its first step
     job.start(range(job.size), error_of, work)
     time.sleep(0.5)
     os.kill(job.pid(victim), number)

@@ -1,11 +1,11 @@
 import pytest
 import torch
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
-from support.pool import on_every_rank
-from support.training import OneOfTheRanks, loss_of, network, sgd, train
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
+from support.pool import on_every_rank
+from support.training import OneOfTheRanks, loss_of, network, sgd, train
 
 KINDS = {
     "1 rank": (ONE_RANK, {}),

@@ -5,13 +5,13 @@ import weakref
 
 import pytest
 import torch
+from torch import nn
+
+import perseus.torch.horovod as hvd
 from support.jobs import TWO_RANKS
 from support.pool import on_every_rank
 from support.processes import wait_until
 from support.training import OneOfTheRanks, network, sgd, train
-from torch import nn
-
-import perseus.torch.horovod as hvd
 
 
 @pytest.fixture
@@ -24,12 +24,15 @@ def test_a_bucket_is_reduced_while_backward_goes_on():
     early, late = (nn.Parameter(torch.zeros(300_000)) for _ in range(2))
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([late, early], lr=1))
     seen_in_backward = []
+
+    def await_the_mean(_):
+        seen_in_backward.append(wait_until(lambda: early.grad[-1] == 0.5, 30))
+
     for step in range(2):
         optimizer.zero_grad()
         hidden = late * 1
         if step:  # the first step lays the buckets out
-            is_mean = lambda: early.grad[-1] == 0.5  # noqa: E731
-            hidden.register_hook(lambda _: seen_in_backward.append(wait_until(is_mean, 30)))
+            hidden.register_hook(await_the_mean)
         (hidden + early * hvd.rank()).sum().backward()
         optimizer.step()
     assert seen_in_backward == [True]

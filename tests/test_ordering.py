@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+
+import perseus.torch.horovod as hvd
 from support.pool import on_every_rank
 from support.processes import wait_until
 from support.reference import FLOATS, all_values, assert_rounded, values
-
-import perseus.torch.horovod as hvd
 
 
 def random_operation(seed):

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+
 from support.digits import EXAMPLES, assert_trained_for
 from support.processes import ROOT, Processes
 

@@ -5,6 +5,7 @@ import signal
 import sys
 
 import pytest
+
 from support.processes import Processes, is_running, wait_until
 
 

@@ -4,13 +4,13 @@ import re
 
 import pytest
 import torch
-from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
-from support.pool import environment
-from support.processes import ROOT
 
 import perseus.torch.horovod as hvd
 from perseus import settings
 from perseus.errors import SettingsError
+from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
+from support.pool import environment
+from support.processes import ROOT
 
 BAD_VALUES = {
     "PERSEUS_ALLREDUCE_DTYPE": ["3", "-1", "fp16", "1.0"],

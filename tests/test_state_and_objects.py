@@ -3,11 +3,11 @@ import copy
 
 import pytest
 import torch
-from support.pool import on_every_rank
-from support.training import loss_of
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.pool import on_every_rank
+from support.training import loss_of
 
 
 def model_of(rank):

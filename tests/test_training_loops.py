@@ -8,10 +8,10 @@ import time
 
 import pytest
 import torch
-from support.training import loss_of, matches_one_process, network, sgd, train
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.training import loss_of, matches_one_process, network, sgd, train
 
 
 @pytest.mark.parametrize("kind", ["SGD", "Adam", "RMSprop"])

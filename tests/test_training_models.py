@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from support.pool import on_every_rank
-from support.reference import all_values, assert_rounded, values
-from support.training import loss_of, matches_one_process, network, sgd, train
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import perseus.torch.horovod as hvd
+from support.pool import on_every_rank
+from support.reference import all_values, assert_rounded, values
+from support.training import loss_of, matches_one_process, network, sgd, train
 
 
 @matches_one_process

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
-from support.reference import all_values, assert_rounded, bits, values, widened
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.reference import all_values, assert_rounded, bits, values, widened
 
 FP16_EPSILON = 2.0**-10
 
