@@ -15,6 +15,7 @@ using std::chrono::microseconds;
 // which has to be large; the lanes share a budget.
 constexpr size_t kCachedSlot = 256 << 10;
 constexpr size_t kCrowdedSlot = 512 << 10;
+static_assert(kCachedSlot <= kCrowdedSlot);
 constexpr size_t kNetworkSlotsBudget = 8 << 20;
 constexpr size_t kLargestNetworkSlot = 2 << 20;
 
@@ -33,7 +34,8 @@ Layout::Layout(const Topology& topology, const Options& options) {
 
   slot_bytes = !single_host ? network_slot : crowded ? kCrowdedSlot : kCachedSlot;
   board_bytes = Board::bytes_needed(ranks);
-  lane_bytes = SharedSlots::bytes_needed(ranks, slot_bytes);
+  // The cores have no say in where things are, in case the ranks count them differently.
+  lane_bytes = SharedSlots::bytes_needed(ranks, single_host ? kCrowdedSlot : network_slot);
   shared_bytes = board_bytes + options.lanes * lane_bytes;
   transport_bytes = 2 * network_slot + NetworkGroup::least_capacity(topology.size());
 

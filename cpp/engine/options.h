@@ -18,7 +18,7 @@ struct Options {
   size_t fusion_bytes = 16 << 20;
   Duration timeout = std::chrono::seconds(60);
 
-  // The cores that the ranks of this host have among them.
+  // The cores that the ranks of this host have among them. Ranks may differ in it.
   int cores = 1;
 };
 
@@ -35,7 +35,7 @@ struct Wiring {
 struct Layout {
   Layout(const Topology& topology, const Options& options);
 
-  size_t slot_bytes;
+  size_t slot_bytes;  // what this rank would choose
   size_t board_bytes;
   size_t lane_bytes;
   size_t shared_bytes;

@@ -16,7 +16,10 @@ SharedSlots::SharedSlots(std::byte* memory, int rank, int ranks, size_t slot_byt
       ranks_(ranks),
       slot_bytes_(slot_bytes),
       spin_(spin),
-      health_(health) {}
+      health_(health) {
+  size_t chosen = 0;
+  if (!header_.slot_bytes.compare_exchange_strong(chosen, slot_bytes)) slot_bytes_ = chosen;
+}
 
 bool SharedSlots::meet(bool ok) {
   const uint64_t meeting = ++meetings_;

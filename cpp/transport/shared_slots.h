@@ -18,6 +18,7 @@ class SharedSlots {
  public:
   static size_t bytes_needed(int ranks, size_t slot_bytes);
 
+  // All ranks use the `slot_bytes` of the first one to get here. The memory must suffice for any.
   SharedSlots(std::byte* memory, int rank, int ranks, size_t slot_bytes, Duration spin,
               const Health& health);
 
@@ -39,6 +40,7 @@ class SharedSlots {
   struct Header {
     std::atomic<uint64_t> arrivals;
     std::atomic<uint64_t> objection[2];  // the last meeting of each parity that had one
+    std::atomic<size_t> slot_bytes;
     alignas(kCacheLine) Bell all_arrived;
   };
 
