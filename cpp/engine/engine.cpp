@@ -77,7 +77,7 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   // Until wait() takes over, so that this rank's own worker is not woken for it.
   const bool attends = will_wait && callers_work_;
   if (attends) board_.seat().attending.fetch_add(1);
-  operation->is_attended = attends;
+  operation->is_attended.store(attends, std::memory_order_relaxed);
   post(&operation->ticket, 1, attends);
   return operation;
 }

@@ -38,7 +38,7 @@ void Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
 // operation has finished.
 bool Engine::attend(Operation& operation, Waiter& waiter, Lock& lock) {
   Board::Seat& seat = board_.seat();
-  if (callers_work_ && !std::exchange(operation.is_attended, false)) seat.attending.fetch_add(1);
+  if (callers_work_ && !operation.is_attended.exchange(false)) seat.attending.fetch_add(1);
   const auto until = Clock::now() + kWatchInterval;
   while (!operation.is_finished() && Clock::now() < until) {
     const uint32_t seen = seat.callers.peek();
@@ -61,9 +61,12 @@ bool Engine::attend(Operation& operation, Waiter& waiter, Lock& lock) {
 
 // When all ranks have said this after the same batch, the tally decides on a standstill.
 void Engine::note_blocked(Waiter& waiter, Duration quiet) {
-  if (closed_ || !undecided_.count(waiter.operation->ticket.key)) return;
+  const auto posted = undecided_.find(waiter.operation->ticket.key);
+  if (closed_ || posted == undecided_.end()) return;
   const auto now = Clock::now();
-  if (now - waiter.since >= waiter.options->patience && now >= waiter.next_plea) {
+  // A plea would be wasted on an operation that still waits its turn: no snapshot shows it.
+  const bool is_posted = posted->second.get() == waiter.operation;
+  if (is_posted && now - waiter.since >= waiter.options->patience && now >= waiter.next_plea) {
     waiter.next_plea = now + options_.timeout;
     const Ticket plea{Ticket::kStandstill, 0, Ticket::kImmediate};
     post(&plea, 1);

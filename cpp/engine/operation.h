@@ -87,8 +87,8 @@ class Operation {
   Ticket ticket;
   const bool has_no_caller;  // a refusal or an answer: nobody waits for it
 
-  // The engine's, under its lock.
-  bool is_attended = false;              // submitted by a caller who is about to wait
+  // The engine's, changed under its lock.
+  std::atomic<bool> is_attended{false};  // submitted by a caller who is about to wait
   std::shared_ptr<Operation> successor;  // has the same key, and is posted once this is decided
 
  private:

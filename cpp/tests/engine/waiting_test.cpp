@@ -1,0 +1,76 @@
+#include "tests/harness/requests.h"
+
+namespace perseus {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Ranks that count fewer cores than ranks prefer larger slots, and run fewer tasks at once.
+TEST(Waiting, RanksOfAHostMayDifferInTheirCores) {
+  for (const std::vector<int>& cores : {std::vector{12, 1, 6}, std::vector{1, 12, 6}}) {
+    Job job({"", {0, 0, 0}, 4, true, cores});
+    job.on_each_rank([&](int rank, Engine& engine) {
+      std::vector<Floats> tensors(12, Floats(1000, rank + 1));
+      tensors[0] = Floats(150'000, rank + 1);
+      std::vector<OperationPtr> operations;
+      for (Floats& tensor : tensors) operations.push_back(engine.submit(gradient_of("", tensor)));
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        EXPECT_EQ(outcome(engine, operations[i]), "done");
+        EXPECT_TRUE(tensors[i] == Floats(tensors[i].size(), 6)) << "tensor " << i;
+      }
+    });
+  }
+}
+
+// Each thread looks at the operation first, with no lock, as a Python handle does.
+TEST(Waiting, SeveralThreadsMayWaitForOneOperation) {
+  Job job({"", {0, 0}});
+  Floats values{1}, others{2};
+  const OperationPtr operation = job[0].submit(sum_of("x", values), true);
+  const auto wait = [&] {
+    return operation->is_attended || !operation->is_finished() ? outcome(job[0], operation)
+                                                               : "done";
+  };
+  auto first = std::async(std::launch::async, wait);
+  auto second = std::async(std::launch::async, wait);
+  std::this_thread::sleep_for(20ms);
+  EXPECT_EQ(outcome(job[1], sum_of("x", others)), "done");
+  EXPECT_EQ(first.get(), "done");
+  EXPECT_EQ(second.get(), "done");
+  EXPECT_EQ(values, Floats{3});
+
+  // With no caller left, the worker of rank 0 has to be woken.
+  const OperationPtr unattended = job[0].submit(sum_of("x", values));
+  EXPECT_EQ(outcome(job[1], sum_of("x", others)), "done");
+  EXPECT_EQ(outcome(job[0], unattended), "done");
+}
+
+TEST(Waiting, AnInterruptedOperationIsCompletedWithoutItsCaller) {
+  Job job({"", {0, 0}});
+  Floats values{1}, others{2};
+  const OperationPtr operation = job[0].submit(sum_of("x", values), true);
+  WaitOptions options;
+  options.interrupt = [] { throw std::domain_error("interrupted"); };
+  EXPECT_THROW(job[0].wait(operation, options), std::domain_error);
+  EXPECT_EQ(outcome(job[1], sum_of("x", others)), "done");
+  EXPECT_EQ(outcome(job[0], operation), "done");
+  EXPECT_EQ(values, Floats{3});
+}
+
+// Its patience ends while the gradient is not yet posted, so no standstill could withdraw it.
+TEST(Waiting, AGradientQueuedBehindARefusalIsWithdrawnOnceItIsPosted) {
+  Job job({"", {0, 0}});
+  Floats values{1}, others{2};
+  Request refusal = sum_of("g", values);
+  refusal.refusal = "a sparse tensor";
+  job[0].submit(refusal);
+  auto result = std::async(std::launch::async,
+                           [&] { return outcome(job[0], gradient_of("g", values), {true, 10ms}); });
+  std::this_thread::sleep_for(100ms);
+  EXPECT_TRUE(starts_with(outcome(job[1], gradient_of("g", others)), "mismatch: "));
+  EXPECT_EQ(result.wait_for(10s), std::future_status::ready);
+  EXPECT_EQ(result.get(), "withdrawn");
+}
+
+}  // namespace
+}  // namespace perseus
