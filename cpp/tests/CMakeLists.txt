@@ -41,6 +41,8 @@ target_link_libraries(harness PUBLIC core GTest::gtest)
 
 add_executable(kernel_tests ${kernel_sources})
 add_executable(engine_tests ${engine_sources})
+# Optimising the assertions takes far longer than running them.
+target_compile_options(engine_tests PRIVATE -O0)
 target_link_libraries(kernel_tests harness)
 target_link_libraries(engine_tests harness)
 set_target_properties(core harness kernel_tests engine_tests PROPERTIES UNITY_BUILD_MODE GROUP)
