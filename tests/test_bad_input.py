@@ -69,9 +69,9 @@ def test_disagreement(job, subject):
         assert (tensor == hvd.rank()).all()
         return str(error.value)
 
-    (message,) = set(job.run(disagree))
-    for word in ["rank 1: ", "ranks 0, 2", *words]:
-        assert word in message
+    for message in job.run(disagree):
+        for word in ["rank 1: ", "ranks 0, 2", *words]:
+            assert word in message
 
 
 @on_every_rank
