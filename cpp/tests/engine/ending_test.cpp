@@ -125,6 +125,18 @@ TEST_P(Ending, ARankThatDiesHoldingTheBoardReleasesTheOthers) {
   });
 }
 
+// Callers wait for the board with their engine's lock held, which must not stop the heartbeats.
+TEST_P(Ending, ARankThatFreezesHoldingTheBoardIsTheOneNamed) {
+  Plan plan = with_puppet();
+  plan.timeout = 1s;
+  Job job(plan);
+  job.puppet_takes_board_lock();
+  job.on_each_rank([&](int, Engine& engine) {
+    const std::string expected = "broken: " + who(last_rank()) + " is frozen";
+    EXPECT_TRUE(starts_with(outcome(engine, Request()), expected));
+  });
+}
+
 TEST_P(Ending, AShutdownDoesNotWaitForADeadRank) {
   Job job(with_puppet());
   const auto killer = std::async(std::launch::async, [&] {
