@@ -38,7 +38,8 @@ void Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
 // operation has finished.
 bool Engine::attend(Operation& operation, Waiter& waiter, Lock& lock) {
   Board::Seat& seat = board_.seat();
-  if (callers_work_ && !operation.is_attended.exchange(false)) seat.attending.fetch_add(1);
+  if (callers_work_ && !operation.is_attended.load()) seat.attending.fetch_add(1);
+  operation.is_attended.store(false, std::memory_order_relaxed);
   const auto until = Clock::now() + kWatchInterval;
   while (!operation.is_finished() && Clock::now() < until) {
     const uint32_t seen = seat.callers.peek();
