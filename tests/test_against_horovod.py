@@ -11,8 +11,8 @@ from support.processes import TESTS, Processes
 
 
 def test_same_signatures_and_results(tmp_path):
-    # Horovod's init() hides its signature behind *args.
-    functions = [x for x in hvd.__all__ if inspect.isfunction(getattr(hvd, x)) and x != "init"]
+    names = sorted({*hvd.__all__} - {"init", "shutdown"})  # Horovod hides these behind *args
+    functions = [name for name in names if inspect.isfunction(getattr(hvd, name))]
 
     def outcome(module):
         command = [sys.executable, "-m", "support.horovod_program", module, tmp_path / module]

@@ -12,7 +12,7 @@ ROWS = 2**31 // PERIOD + 1000
 
 
 def assert_every_row_is(tensor, row):
-    for part in tensor.split(1 << 18):
+    for part in tensor.split(1 << 10):  # small, so that the copies need no fresh pages
         assert torch.equal(part.view(-1)[:PERIOD], row)
         assert part[1:].numpy().tobytes() == part[:-1].numpy().tobytes()
 

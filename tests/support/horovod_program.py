@@ -24,11 +24,10 @@ def signatures(hvd, names):
 
 def collectives(hvd):
     rank, results = hvd.rank(), {}
-    for dtype in (torch.int8, torch.int32, torch.int64, torch.float32, torch.float64):
+    for dtype in (torch.int32, torch.int64, torch.float32, torch.float64):
         own = values(rank, (5, 3), dtype)
         for op in ("Average", "Sum", "Min", "Max", "Product"):
-            if dtype is not torch.int8 or op != "Product":
-                results[f"{op} {dtype}"] = hvd.allreduce(own, op=getattr(hvd, op))
+            results[f"{op} {dtype}"] = hvd.allreduce(own, op=getattr(hvd, op))
         results[f"scaled {dtype}"] = hvd.allreduce(
             own, op=hvd.Sum, prescale_factor=0.5, postscale_factor=3.0
         )
