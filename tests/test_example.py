@@ -1,6 +1,8 @@
 import re
 import sys
 
+import pytest
+
 from support import launchers
 from support.digits import EXAMPLES, assert_trained_for
 from support.processes import Processes
@@ -11,6 +13,7 @@ def train(launcher, size, epochs, directory):
     return Processes(commands, directory, PYTHON=sys.executable).succeed(480)
 
 
+@pytest.mark.slow
 def test_32_ranks_give_the_weights_of_one_process(tmp_path):
     output = train(launchers.mpirun, 32, 5, tmp_path)
     assert "32 ranks on 1 host; transport shared memory" in output

@@ -10,6 +10,8 @@ import pytest
 from support.digits import EXAMPLES, assert_trained_for
 from support.processes import ROOT, Processes
 
+pytestmark = pytest.mark.slow
+
 BUILD_SECONDS = 500
 
 
