@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "bindings/batching_hook.h"
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
 
@@ -201,6 +202,7 @@ void define_setup(py::module_& module) {
 
 void define_operations(py::module_& module) {
   using py::arg;
+  module.def("batching_hook", batching_hook);
   py::class_<Request>(module, "Reduction")
       .def(py::init(&make_reduction), arg("type_name"), arg("type"), arg("op"), arg("average"),
            arg("prescale"), arg("postscale"), arg("compress"), arg("compression_scale"),

@@ -14,7 +14,8 @@ from perseus.torch.formula import Reduction
 from perseus.torch.gradients.gradient import Gradient
 
 _GRAD = operator.attrgetter("grad")
-_KIND = operator.attrgetter("dtype", "layout", "is_cpu")
+_DTYPE = operator.attrgetter("dtype")
+_IS_CPU = operator.attrgetter("is_cpu")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +74,10 @@ class Bucket:
         """
         grads = list(map(_GRAD, self._parameters))
         try:
-            if self._converts or set(map(_KIND, grads)) != {(self._dtype, torch.strided, True)}:
-                return
-        except AttributeError:  # a hook of the user's has dropped a gradient
+            addresses = list(map(torch.Tensor.data_ptr, grads))
+        except (TypeError, RuntimeError):  # a hook of the user's dropped one, or one is sparse
+            return
+        if self._converts or set(map(_DTYPE, grads)) != {self._dtype}:
             return
         if self._is_row_major:
             fit = all(map(torch.Tensor.is_contiguous, grads))
@@ -84,8 +86,7 @@ class Bucket:
             fit = all(
                 g.stride() == m.strides and g.shape == m.shape for g, m in zip(grads, self.members)
             )
-        addresses = list(map(torch.Tensor.data_ptr, grads)) if fit else [0]
-        if all(addresses):
+        if fit and all(addresses) and all(map(_IS_CPU, grads)):
             self._submit(self.members, grads, addresses, self._counts, grads)
 
     def send(self, members: Sequence[Member]) -> None:

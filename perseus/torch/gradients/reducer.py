@@ -17,6 +17,8 @@ from perseus.errors import ShutdownError
 from perseus.job import current
 from perseus.job.startup import Job
 from perseus.torch.gradients import nan_check
+from perseus.torch.gradients.arrivals import NEVER, Arrivals
+from perseus.torch.gradients.bucket import Bucket
 from perseus.torch.gradients.gradient import Gradient, Method
 from perseus.torch.gradients.rounds import Patience, Rounds
 
@@ -40,12 +42,15 @@ class Reducer:
         self.passes_per_step = passes_per_step
         self._method = method
         self._gradients: list[Gradient] = []
+        self._by_id: dict[int, Gradient] = {}  # of the parameter
         self._hooks: dict[Gradient, list[RemovableHandle]] = {}
         self._rounds: Rounds | None = None
         self._passes = 0  # since the last round
         self._pass_number = 0
-        self._arrivals = 0
+        self._arrivals = Arrivals(self._on_arrivals)
+        self._arrival_count = 0
         self._sending = False
+        self._incomplete: list[Bucket] = []  # those that this pass may still send
         # Only autograd holds the callback, so this also dies when a backward pass raises.
         self._end_of_pass: Callable[[], object | None] = lambda: None
         self._patience = 0.0
@@ -58,11 +63,13 @@ class Reducer:
 
     def track(self, parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Sets the parameters. Those that were tracked before keep their name and state."""
-        before = {id(gradient.parameter): gradient for gradient in self._gradients}
+        self._note_arrivals()
+        before = dict(self._by_id)
         self._gradients = [
             before.pop(id(each)) if id(each) in before else self._hook(Gradient(name, each))
             for name, each in parameters
         ]
+        self._by_id = {id(gradient.parameter): gradient for gradient in self._gradients}
         for gradient in before.values():
             self._unhook(gradient)
 
@@ -78,8 +85,7 @@ class Reducer:
             # Hooks need requires_grad only when they are added, and a frozen parameter may thaw.
             trainable = parameter.requires_grad
             parameter.requires_grad = True
-            on_gradient = functools.partial(self._on_gradient, gradient)
-            hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
+            hooks.append(parameter.register_post_accumulate_grad_hook(self._arrivals.hook))
             if self._method.sums:
                 hooks.append(
                     parameter.register_hook(functools.partial(self._on_addition, gradient))
@@ -95,29 +101,47 @@ class Reducer:
         if self._rounds:
             gradient.undo_sum(self._rounds.job.placement.size)
 
-    def _on_gradient(self, gradient: Gradient, parameter: torch.Tensor) -> None:
+    def _note_arrivals(self) -> Gradient | None:
+        """Returns a gradient that came while its bucket was at work on it, if there is one."""
+        disturbed = None
+        for parameter in self._arrivals.take():
+            gradient = self._by_id[id(parameter)]
+            gradient.fresh = True
+            gradient.reduced = None
+            gradient.arrival = self._arrival_count = self._arrival_count + 1
+            if gradient.last_pass == self._pass_number:
+                gradient.repeats = True
+            gradient.last_pass = self._pass_number
+            bucket = gradient.bucket
+            if bucket is None:
+                continue
+            if bucket.handle is None:
+                bucket.missing -= not gradient.repeats
+            elif bucket.is_working_on(parameter.grad):
+                disturbed = gradient
+        return disturbed
+
+    def _accept_arrivals(self) -> None:
+        if disturbed := self._note_arrivals():
+            raise RuntimeError(
+                f"autograd added to the gradient of {disturbed.name!r} while it was being "
+                "reduced. After a backward pass that raised, call optimizer.zero_grad(); for "
+                "weights that several checkpointed segments share, use use_reentrant=False"
+            )
+
+    def _on_arrivals(self) -> None:
+        """At the first gradient of a pass, and whenever a bucket can have become complete."""
         if self._end_of_pass() is None:
             self._begin_pass()
-        gradient.fresh = True
-        gradient.reduced = None
-        gradient.arrival = self._arrivals = self._arrivals + 1
-        if gradient.last_pass == self._pass_number:
-            gradient.repeats = True
-        gradient.last_pass = self._pass_number
-        bucket = gradient.bucket
-        if bucket is None:
-            return
-        if bucket.handle is not None:
-            if bucket.is_working_on(parameter.grad):
-                raise RuntimeError(
-                    f"autograd added to the gradient of {gradient.name!r} while it was being "
-                    "reduced. After a backward pass that raised, call optimizer.zero_grad(); for "
-                    "weights that several checkpointed segments share, use use_reentrant=False"
-                )
-        elif self._sending and not gradient.repeats:
-            bucket.missing -= 1
-            if bucket.missing == 0:
+        self._accept_arrivals()
+        incomplete = []
+        for bucket in self._incomplete:
+            if bucket.missing > 0:
+                incomplete.append(bucket)
+            elif bucket.handle is None:
                 bucket.send_if_all_fit()
+        self._incomplete = incomplete
+        self._arrivals.fall_due_at(min((each.missing for each in incomplete), default=NEVER))
 
     def _begin_pass(self) -> None:
         rounds = self._rounds_in(current.running())
@@ -125,15 +149,22 @@ class Reducer:
         self._passes += 1
         self._sending = rounds is not None and self._passes >= self.passes_per_step
         self._witness = None
-        for bucket in rounds.plan.buckets if rounds else ():
+        self._incomplete = rounds.plan.buckets if rounds and self._sending else []
+        for bucket in self._incomplete:
             bucket.missing = len(bucket.members)
         callback = functools.partial(self._end_pass)
-        self._end_of_pass = weakref.ref(callback)
+        self._end_of_pass = weakref.ref(callback, self._abandon_pass)
         engine: Any = torch.autograd.Variable._execution_engine
         engine.queue_callback(callback)
 
+    def _abandon_pass(self, _: object) -> None:
+        self._arrivals.fall_due_at(1)
+        self._note_arrivals()
+
     def _end_pass(self) -> None:
         self._end_of_pass = lambda: None
+        self._arrivals.fall_due_at(1)
+        self._accept_arrivals()
         if not self._sending or self._rounds is None:
             return
         started = time.monotonic()
@@ -169,6 +200,7 @@ class Reducer:
         rounds = self._rounds_in(current.job())
         if rounds is None:
             return
+        self._accept_arrivals()
         if self._witness and self._witness[0]._version != self._witness[1]:
             # The program clips or unscales straight after backward. It relies on backward waiting,
             # however long a rank is busy, where a program written for Horovod may rely on it not.

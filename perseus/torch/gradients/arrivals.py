@@ -1,0 +1,32 @@
+"""The parameters that autograd has delivered a gradient for, handed on in batches."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+import torch
+
+from perseus import _core
+
+NEVER = sys.maxsize
+
+
+class Arrivals:
+    """Between two of autograd's kernels the interpreter is out of the caches, and a Python hook
+    costs several times what one turn of a loop does. So the hook only takes a note, in C++.
+    """
+
+    def __init__(self, on_due: Callable[[], None]) -> None:
+        self._parameters: list[torch.Tensor] = []
+        self._due = [1]
+        self.hook = _core.batching_hook(self._parameters, self._due, on_due)
+
+    def fall_due_at(self, count: int) -> None:
+        """Has the hook call `on_due` whenever it holds at least this many."""
+        self._due[0] = count
+
+    def take(self) -> list[torch.Tensor]:
+        taken = self._parameters[:]
+        del self._parameters[: len(taken)]
+        return taken
