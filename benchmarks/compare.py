@@ -6,7 +6,6 @@ import argparse
 import collections
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -62,16 +61,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    samples: dict[plan.Key, list[float]] = collections.defaultdict(list)
+    results: dict[plan.Key, dict[int, float]] = collections.defaultdict(dict)
     for ranks in arguments.ranks:
-        for sides, works in plan.launches(ranks, arguments.rounds):
+        for number, sides, works in plan.launches(ranks, arguments.rounds):
             for work, values in launch(ranks, sides, works, arguments.deadline).items():
                 shown = ", ".join(f"{side} {value:.4g}" for side, value in values.items())
                 print(f"{ranks} ranks, {work}: {shown}", file=sys.stderr, flush=True)
                 for side, value in values.items():
-                    samples[ranks, work, side].append(value)
+                    results[ranks, work, side][number] = value
 
-    results = {key: statistics.median(values) for key, values in samples.items()}
     text = report.tables(results, arguments.ranks)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "results.md").write_text(text)

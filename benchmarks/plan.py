@@ -47,14 +47,14 @@ def timed_works(ranks: int) -> tuple[str, ...]:
     return (*SMALL_MESSAGES, "step slim", "step deep")
 
 
-def launches(ranks: int, rounds: int) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The sides and the works of each mpirun."""
-    for _ in range(rounds if ranks == 2 else 1):
-        yield "Perseus,DDP,MPI,alone", timed_works(ranks)
+def launches(ranks: int, rounds: int) -> Iterator[tuple[int, str, tuple[str, ...]]]:
+    """The round, the sides and the works of each mpirun."""
+    for number in range(rounds if ranks == 2 else 1):
+        yield number, "Perseus,DDP,MPI,alone", timed_works(ranks)
         # Its background thread keeps a core busy, which would slow the others down.
-        yield "Horovod", timed_works(ranks)
+        yield number, "Horovod", timed_works(ranks)
     if ranks == 2:
-        yield "alone", (MEMORY,)
-        yield "DDP", (MEMORY, IDLE)
-        yield "Horovod", (MEMORY, IDLE, *TENSORS)
-        yield "Perseus", (MEMORY, IDLE, *TENSORS, GROWTH)
+        yield 0, "alone", (MEMORY,)
+        yield 0, "DDP", (MEMORY, IDLE)
+        yield 0, "Horovod", (MEMORY, IDLE, *TENSORS)
+        yield 0, "Perseus", (MEMORY, IDLE, *TENSORS, GROWTH)

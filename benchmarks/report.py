@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 
 import plan
 
-Results = Mapping[plan.Key, float]
+Results = Mapping[plan.Key, Mapping[int, float]]  # a value for each round
 
 SIDES = ("Perseus", "Horovod", "DDP", "MPI", "alone")
 FOOTPRINTS = {
@@ -21,9 +22,7 @@ FOOTPRINTS = {
 }
 
 
-def _number(value: float | None) -> str:
-    if value is None:
-        return ""
+def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
@@ -32,24 +31,33 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
+def _ratios(results: Results, ranks: int, work: str) -> dict[str, list[float]]:
+    """Each other side's times over Perseus's, round by round, since a machine's speed drifts."""
+    own = results.get((ranks, work, "Perseus"), {})
+    ratios = {}
+    for side in SIDES[1:]:
+        other = results.get((ranks, work, side), {})
+        if rounds := own.keys() & other.keys():
+            ratios[side] = [other[number] / own[number] for number in rounds]
+    return ratios
+
+
 def _verdict(results: Results, ranks: int, work: str) -> list[str]:
-    goal = plan.goal(ranks, work)
-    peers = {
-        side: results[ranks, work, side] for side in goal.peers if (ranks, work, side) in results
-    }
-    if not peers or (ranks, work, "Perseus") not in results:
+    goal, ratios = plan.goal(ranks, work), _ratios(results, ranks, work)
+    peers = {side: statistics.median(ratios[side]) for side in goal.peers if side in ratios}
+    if not peers:
         return ["", "not finished"]
     best = min(peers, key=peers.__getitem__)
-    ratio = peers[best] / results[ranks, work, "Perseus"]
-    return [
-        f"{_number(ratio)}x {best}",
-        f"{goal.ratio:g}x, {'met' if ratio >= goal.ratio else 'MISSED'}",
-    ]
+    speed = f"{_number(peers[best])}x {best}"
+    if len(ratios[best]) > 1:
+        speed += f" ({_number(min(ratios[best]))} to {_number(max(ratios[best]))})"
+    return [speed, f"{goal.ratio:g}x, {'met' if peers[best] >= goal.ratio else 'MISSED'}"]
 
 
 def tables(results: Results, sizes: Sequence[int]) -> str:
     def cells(ranks: int, work: str) -> list[str]:
-        return [_number(results.get((ranks, work, side))) for side in SIDES]
+        by_side = [results.get((ranks, work, side)) for side in SIDES]
+        return [_number(statistics.median(rounds.values())) if rounds else "" for rounds in by_side]
 
     rows = [
         [str(ranks), work, *cells(ranks, work), *_verdict(results, ranks, work)]
@@ -68,12 +76,12 @@ def plot(results: Results, sizes: Sequence[int], path: Path) -> None:
     peers = SIDES[1:]
     for ranks, (axes,) in zip(sizes, figure.subplots(len(sizes), squeeze=False)):
         works = [work for work in plan.timed_works(ranks) if (ranks, work, "Perseus") in results]
+        by_work = [_ratios(results, ranks, work) for work in works]
         for offset, side in enumerate(peers):
             ratios = {
-                index + 0.22 * (min(offset, 2) - 1): results[ranks, work, side]
-                / results[ranks, work, "Perseus"]
-                for index, work in enumerate(works)
-                if (ranks, work, side) in results
+                index + 0.22 * (min(offset, 2) - 1): statistics.median(by_side[side])
+                for index, by_side in enumerate(by_work)
+                if side in by_side
             }
             heights = [ratio - 1 for ratio in ratios.values()]
             label = "no communication" if side == "alone" else side
