@@ -38,6 +38,12 @@ def job(pools, kind_of_job):
     return pools[shape].configure(**variables)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Slow tests need the most memory, so they run before idle pools hold gigabytes of it."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield
