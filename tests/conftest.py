@@ -40,8 +40,8 @@ def job(pools, kind_of_job):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Slow tests need the most memory, so they run before idle pools hold gigabytes of it."""
-    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
+    """Large tests run first, before idle pools hold gigabytes of the memory that they need."""
+    items.sort(key=lambda item: item.get_closest_marker("large") is None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -13,7 +13,7 @@ def train(launcher, size, epochs, directory):
     return Processes(commands, directory, PYTHON=sys.executable).succeed(480)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 def test_32_ranks_give_the_weights_of_one_process(tmp_path):
     output = train(launchers.mpirun, 32, 5, tmp_path)
     assert "32 ranks on 1 host; transport shared memory" in output

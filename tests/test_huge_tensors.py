@@ -35,7 +35,7 @@ def use_a_huge_tensor():
     assert_every_row_is(gathered[ROWS:], row)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize(
     "shape",
     [TWO_RANKS, Shape(launchers.gloo_on_hosts, (0, 1)), Shape(launchers.mpirun_on_hosts, (0, 1))],

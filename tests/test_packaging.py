@@ -10,7 +10,7 @@ import pytest
 from support.digits import EXAMPLES, assert_trained_for
 from support.processes import ROOT, Processes
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.packaging
 
 BUILD_SECONDS = 500
 

@@ -24,7 +24,5 @@ def serve(address):
 
 
 if __name__ == "__main__":
-    # Collections are two fifths of the time that torch takes to import, and most of an exit.
-    gc.set_threshold(200_000)
     serve(sys.argv[1])
-    gc.freeze()
+    gc.freeze()  # collections are most of the time that an exit takes
