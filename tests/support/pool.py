@@ -56,8 +56,7 @@ class Pool:
             listener.bind(address)
             listener.listen(size)
             commands = launch([sys.executable, "-m", "support.worker", address])
-            path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-            self.processes = Processes(commands, PYTHONPATH=path)
+            self.processes = Processes(commands, PYTHONPATH=str(TESTS))
             self._admit_workers(listener)
 
     def _admit_workers(self, listener):

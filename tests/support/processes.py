@@ -22,10 +22,14 @@ def clean_environment(**extra):
         for name, text in os.environ.items()
         if not name.startswith(_STEERS_A_JOB) and name not in ("RANK", "WORLD_SIZE")
     }
-    path = extra.pop("PYTHONPATH", os.environ.get("PYTHONPATH"))
+    path = [
+        extra.pop("PYTHONPATH", ""),
+        inherited.get("PYTHONPATH"),
+        str(TESTS / "support/startup"),
+    ]
     return {
         **inherited,
-        "PYTHONPATH": os.pathsep.join(filter(None, [path, str(TESTS / "support/startup")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, path)),
         "OMP_NUM_THREADS": "1",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
