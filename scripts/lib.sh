@@ -22,12 +22,25 @@ ensure_command() {
     command -v "$1" >/dev/null || { install_debian_packages "$2" && command -v "$1" >/dev/null; }
 }
 
+# Debian ships Python's venv module and its headers as packages of their own.
+python_can_build() {
+    python3 -c 'import ensurepip, sysconfig; open(sysconfig.get_config_h_filename())' 2>/dev/null
+}
+
+make_virtual_environment() {
+    python_can_build || { install_debian_packages python3-venv python3-dev && python_can_build; } || {
+        say "Perseus needs a python3 with the venv module and Python's headers"
+        return 1
+    }
+    python3 -m venv "$1"
+}
+
 # use_environment DIRECTORY EXTRAS: puts a Python environment with this checkout in it on PATH.
 # A virtual environment is made if the directory has none.
 use_environment() {
     local directory stamp state
     directory=$(realpath -m "$1")
-    [ -x "$directory/bin/python" ] || python3 -m venv "$directory"
+    [ -x "$directory/bin/python" ] || make_virtual_environment "$directory"
     export PATH="$directory/bin:$PATH"
     stamp="$directory/perseus-$2.stamp"
     state=$({ pwd; cat setup.py pyproject.toml scripts/constraints.txt cpp/*/*.*; } | sha256sum)
