@@ -1,0 +1,43 @@
+// A collective, from its call on the host to its run in a stream.
+#pragma once
+
+#include "tests/stand_in/nccl/arithmetic.h"
+#include "tests/stand_in/nccl/communicator.h"
+
+namespace stand_in {
+
+enum class Fault { kNone, kFail, kHang };
+
+struct Collective {
+  Signature signature;
+  uint64_t send, receive;
+  CommunicatorPtr communicator;
+  StreamPtr stream;
+  Fault fault = Fault::kNone;
+  bool blocks_host = false;
+
+  size_t block_bytes() const { return signature.count * size_of(signature.type); }
+  size_t send_bytes() const {
+    return block_bytes() * (signature.kind == Kind::kReduceScatter ? communicator->size : 1);
+  }
+  size_t receive_bytes() const {
+    return block_bytes() * (signature.kind == Kind::kAllGather ? communicator->size : 1);
+  }
+  bool sends() const {
+    return signature.kind != Kind::kBroadcast || communicator->rank == signature.root;
+  }
+  bool receives() const {
+    return signature.kind != Kind::kReduce || communicator->rank == signature.root;
+  }
+};
+
+const char* name_of(Kind kind);
+
+// Launches the collectives of one group, with one launch for each device.
+ncclResult_t launch_group(std::vector<Collective> group);
+
+// Runs the communicator's `number`th collective, which this rank has announced. As in NCCL, one
+// that fails does not return before the communicator is aborted.
+void run_collective(const Collective& collective, uint64_t number);
+
+}  // namespace stand_in

@@ -1,0 +1,154 @@
+// The entry points that can be part of a group.
+#include <utility>
+
+#include "tests/stand_in/driver/calls.h"
+#include "tests/stand_in/nccl/collective.h"
+
+namespace stand_in {
+namespace {
+
+struct Group {
+  int depth = 0;
+  ncclResult_t error = ncclSuccess;
+  std::vector<Collective> collectives;
+  std::vector<ncclComm_t> aborts;
+};
+
+// A plain pointer, so that it is still there for the destructors that run when a thread exits.
+thread_local Group* open_group = nullptr;
+
+void check_usable(Communicator& communicator) {
+  if (communicator.aborted) throw Failure{ncclInternalError, "it was aborted"};
+  if (communicator.error != ncclSuccess) {
+    throw Failure{communicator.error, "the communicator has failed"};
+  }
+  if (option(communicator.device, Option::kStickyError)) {
+    throw Failure{ncclUnhandledCudaError, "an illegal memory access was encountered"};
+  }
+  const auto lock = lock_registry();
+  require_argument(!communicator.unfinished && !communicator.members.empty(),
+                   "the communicator is used while its previous call is in progress");
+}
+
+void check_buffers(const Collective& collective) {
+  const uint64_t send = collective.send, receive = collective.receive;
+  if (collective.signature.count == 0) return;
+  require_argument(send || !collective.sends(), "the send buffer is null");
+  require_argument(receive || !collective.receives(), "the receive buffer is null");
+  if (!collective.sends() || !collective.receives()) return;
+
+  const Kind kind = collective.signature.kind;
+  const size_t own_block = collective.communicator->rank * collective.block_bytes();
+  const bool in_place = send + (kind == Kind::kReduceScatter ? own_block : 0) ==
+                        receive + (kind == Kind::kAllGather ? own_block : 0);
+  require_argument(in_place || send + collective.send_bytes() <= receive ||
+                       receive + collective.receive_bytes() <= send,
+                   "the buffers overlap, but not in the way that means in place");
+}
+
+Collective make_collective(const Signature& signature, const void* send, void* receive,
+                           ncclComm_t handle, cudaStream_t stream) {
+  Collective collective{signature, reinterpret_cast<uint64_t>(send),
+                        reinterpret_cast<uint64_t>(receive), find_communicator(handle), nullptr};
+  const int device = collective.communicator->device;
+  check_usable(*collective.communicator);
+  require_argument(size_of(signature.type) > 0, "the type is unknown");
+  require_argument(signature.op >= ncclSum && signature.op <= ncclMin, "the operation is unknown");
+  require_argument(signature.root >= 0 && signature.root < collective.communicator->size,
+                   "the root is out of range");
+  check_buffers(collective);
+  try {
+    collective.stream = find_stream(stream, device);
+  } catch (const Refusal& refusal) {
+    throw misuse(ncclUnhandledCudaError, refusal.why);
+  }
+  require_argument(device_of(collective.stream) == device, "the stream is another device's");
+
+  count(device, Counter::kCollectives);
+  count(device, Counter::kCollectiveBytes, collective.send_bytes());
+  if (count_down(device, Option::kHangCollective)) collective.fault = Fault::kHang;
+  if (count_down(device, Option::kFailCollective)) collective.fault = Fault::kFail;
+  collective.blocks_host = count_down(device, Option::kBlockEnqueue);
+  return collective;
+}
+
+ncclResult_t call_collective(const Signature& signature, const void* send, void* receive,
+                             ncclComm_t handle, cudaStream_t stream) {
+  const ncclResult_t result = nccl_call(name_of(signature.kind), [&] {
+    Collective collective = make_collective(signature, send, receive, handle, stream);
+    if (!open_group) return launch_group({collective});
+    open_group->collectives.push_back(std::move(collective));
+    return ncclSuccess;
+  });
+  if (open_group && result != ncclSuccess) open_group->error = result;
+  return result;
+}
+
+}  // namespace
+
+const char* name_of(Kind kind) {
+  constexpr const char* kNames[] = {"ncclAllReduce", "ncclReduce", "ncclBroadcast",
+                                    "ncclReduceScatter", "ncclAllGather"};
+  return kNames[static_cast<int>(kind)];
+}
+
+extern "C" {
+
+ncclResult_t ncclGroupStart() {
+  if (!open_group) open_group = new Group;
+  ++open_group->depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  return nccl_call(__func__, [&] {
+    if (!open_group) throw misuse(ncclInvalidUsage, "no group is open");
+    if (--open_group->depth > 0) return ncclSuccess;
+    const std::unique_ptr<Group> group(std::exchange(open_group, nullptr));
+    if (!group->aborts.empty()) abort_all(group->aborts);
+    return group->error != ncclSuccess ? group->error : launch_group(std::move(group->collectives));
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  return nccl_call(__func__, [&] {
+    if (!handle) return ncclSuccess;
+    find_communicator(handle);
+    if (open_group) {
+      open_group->aborts.push_back(handle);
+    } else {
+      abort_all({handle});
+    }
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  return call_collective({Kind::kAllReduce, count, type, op, 0}, send, receive, handle, stream);
+}
+
+ncclResult_t ncclReduce(const void* send, void* receive, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t handle, cudaStream_t stream) {
+  return call_collective({Kind::kReduce, count, type, op, root}, send, receive, handle, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* send, void* receive, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t handle, cudaStream_t stream) {
+  return call_collective({Kind::kBroadcast, count, type, ncclSum, root}, send, receive, handle,
+                         stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t handle, cudaStream_t stream) {
+  return call_collective({Kind::kReduceScatter, count, type, op, 0}, send, receive, handle, stream);
+}
+
+ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return call_collective({Kind::kAllGather, count, type, ncclSum, 0}, send, receive, handle,
+                         stream);
+}
+
+}  // extern "C"
+}  // namespace stand_in

@@ -1,0 +1,93 @@
+// The shared memory in which the ranks of a communicator meet, be they threads or processes.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "tests/stand_in/nccl/official.h"
+
+namespace stand_in {
+
+// Wakes sleepers in any process.
+class Gong {
+ public:
+  uint32_t strikes() const { return strikes_; }
+  void strike();
+  // Returns false if there was no strike after the `seen`th within some milliseconds.
+  bool wait(uint32_t seen);
+
+ private:
+  std::atomic<uint32_t> strikes_, sleepers_;
+};
+
+enum class Kind { kAllReduce, kReduce, kBroadcast, kReduceScatter, kAllGather };
+
+// What all ranks must say alike about a collective.
+struct Signature {
+  Kind kind;
+  size_t count;
+  ncclDataType_t type;
+  ncclRedOp_t op;
+  int root;
+};
+
+struct Announcement {
+  Signature signature;
+  // How many collectives the rank had launched on each other communicator of the same members.
+  struct Sibling {
+    uint64_t id, launched;
+  } siblings[64];
+  size_t sibling_count;
+};
+
+constexpr size_t kChunkBytes = 128 << 10;
+
+// What one rank writes and the others read. All of it starts as zeros.
+struct Seat {
+  std::atomic<bool> taken, joined, left;
+  long uuid;
+  int max_ctas;
+  std::atomic<uint64_t> announced;  // the number of the collective in `announcement`
+  Announcement announcement;
+  std::atomic<uint64_t> steps;
+  // Steps alternate between the two, as a rank can be one step ahead of a reader.
+  alignas(64) char chunks[2][kChunkBytes];
+};
+
+struct alignas(64) Commons {
+  std::atomic<int> size, mapped;
+  Gong progress;
+  std::atomic<uint64_t> demanded;  // the last collective that any rank has started
+  Gong demand;
+};
+
+class Segment {
+ public:
+  // Throws a Failure if the seat cannot be had.
+  Segment(uint64_t id, int size, int rank);
+  Segment(const Segment&) = delete;
+  ~Segment();
+
+  Commons& commons() const { return *static_cast<Commons*>(mapping_); }
+  Seat& seat(int rank) const { return reinterpret_cast<Seat*>(&commons() + 1)[rank]; }
+
+  // Whether the process of a rank that had joined ended without aborting.
+  bool has_died(int rank) const;
+  // For a rank that gives up before all have come. The last to come does it otherwise.
+  void unlink() const;
+
+ private:
+  void close();
+
+  const std::string name_;
+  const size_t bytes_;
+  int file_ = -1;
+  void* mapping_ = nullptr;
+};
+
+// Removes the files of ranks that were killed long ago, while they waited for their peers.
+void remove_abandoned_segments();
+
+}  // namespace stand_in

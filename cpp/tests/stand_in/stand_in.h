@@ -1,0 +1,56 @@
+// Controls the stand-ins for the CUDA driver (libcuda.so.1, which exports these functions) and
+// for NCCL (libnccl.so.2). They are compiled against NVIDIA's headers and share no declaration
+// with the product, so they cannot share its mistakes. There are 8 devices. Ranks may be threads
+// or processes; options, counters and violations belong to the process.
+#pragma once
+
+#include <cuda.h>
+#include <stddef.h>
+
+extern "C" {
+
+// Restores the default options, zeroes the counters and forgets the violations. A call that is
+// blocked in ncclCommInitRankConfig fails.
+void stand_in_reset(void);
+
+// Sets an option of one device, or of all if `device` is -1. An unknown name ends the process.
+//
+//   seed               of the delays in streams and of the order of a kernel's blocks
+//   lazy               1: work runs only once a query or a wait, on any rank, depends on it
+//   collective_slots   how many collectives the device runs at once (2)
+//   driver_version     (13000)
+//   nccl_version       (that of nccl.h)
+//   uuid               devices with one value are one GPU, across processes too (the ordinal)
+//   memory_limit       the bytes that cuMemAlloc may hold (unlimited)
+//   foreign_memory     1: unknown addresses are host memory that counts as device memory
+//   capturing          1: cuStreamIsCapturing says that a capture is active
+//   nonblocking        1: new communicators behave as with NCCL_COMM_BLOCKING=0
+//   fail_collective    N: the Nth collective from now never ends, and reports ncclRemoteError
+//   hang_collective    N: the same, with no error
+//   block_enqueue      N: the Nth collective call from now blocks until an abort, then fails
+//   fail_init          1: ncclCommInitRankConfig fails at once, which leaves the peers waiting
+//   hang_abort         1: ncclCommAbort never returns; its collectives end at the next reset
+//   sticky_error       1: queries, launches and copies give CUDA_ERROR_ILLEGAL_ADDRESS
+//   report_dead_peers  1: waiting for a rank whose process died gives ncclRemoteError (1)
+//
+// The two versions are those of the calling thread's device, or of device 0 if it has none.
+void stand_in_set(int device, const char* option, long value);
+
+// Reads a counter of one device, or the total if `device` is -1.
+//
+//   since the last reset:      kernel_launches, collectives, collective_bytes (of send buffers),
+//                              device_synchronizations (with those of streams), driver_calls
+//   made since, and alive now: allocations (device and pinned), streams, events, communicators,
+//                              contexts (retains)
+long stand_in_count(int device, const char* counter);
+
+// The illegal things done since the last call, one a line. Valid until this thread's next call.
+const char* stand_in_take_violations(void);
+
+// Copy at once, ordered with no stream.
+void stand_in_read(void* host, CUdeviceptr from, size_t bytes);
+void stand_in_write(CUdeviceptr to, const void* host, size_t bytes);
+
+// Frees without waiting for the device, as a caching allocator does.
+void stand_in_release(CUdeviceptr address);
+}
