@@ -17,10 +17,11 @@ setup(
         Pybind11Extension(
             "perseus._core",
             SOURCES,
-            depends=glob("cpp/*/*.h"),
+            depends=glob("cpp/*/*.h") + glob("cpp/*/*.ptx"),
             include_dirs=["cpp"],
             cxx_std=17,
             extra_compile_args=FLAGS,
+            libraries=["dl"],
             extra_link_args=["-pthread"],
         )
     ]

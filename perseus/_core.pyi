@@ -27,6 +27,7 @@ class Compress(Enum):
     NOWHERE = ...
     BETWEEN_HOSTS = ...
     EVERYWHERE = ...
+    OUTSIDE_SHARED_MEMORY = ...
 
 class Kind(Enum):
     ALLREDUCE = ...
@@ -66,6 +67,9 @@ class Handle:
 class _Allocator(Protocol):
     def allocate(self, rows: list[int]) -> int: ...
 
+# The GPU that memory is on, and the streams that may still be writing it.
+_Place = tuple[int, Sequence[int]] | None
+
 # `owners` is kept alive until the operation has finished. An empty name means none.
 class Engine:
     def allreduce(
@@ -76,6 +80,7 @@ class Engine:
         source: int,
         target: int,
         count: int,
+        place: _Place,
         owners: object,
         wait: bool,
         /,
@@ -86,6 +91,7 @@ class Engine:
         name: str,
         addresses: list[int],
         counts: list[int],
+        place: _Place,
         owners: object,
         /,
     ) -> Handle: ...
@@ -97,6 +103,7 @@ class Engine:
         address: int,
         size: int,
         root: int,
+        place: _Place,
         owners: object,
         wait: bool,
         /,
@@ -109,10 +116,12 @@ class Engine:
         address: int,
         row_size: int,
         ragged: bool,
+        place: _Place,
         owners: _Allocator,
         wait: bool,
         /,
     ) -> Handle: ...
+    def claim_gpu(self, device: int, /) -> None: ...
     def barrier(self) -> None: ...
     def refuse(self, kind: Kind, name: str, reason: str, /) -> None: ...
     def is_broken(self) -> bool: ...
@@ -122,9 +131,15 @@ def transport_bytes(topology: Topology, options: Options, /) -> int: ...
 def new_memory_fd() -> int: ...
 def new_wake_fd() -> int: ...
 def batching_hook(
-    items: list[Any], due: list[int], on_due: Callable[[], None]
+    items: list[Any],
+    due: list[int],
+    on_due: Callable[[], None],
+    probes: list[Callable[[], Any]],
+    samples: set[Any],
 ) -> Callable[[Any], None]: ...
 def kernel_name() -> str: ...
+def usable_driver_version() -> int: ...
+def usable_nccl_version(chosen: str, paths: list[str], /) -> int: ...
 def start(
     topology: Topology,
     options: Options,
@@ -132,5 +147,6 @@ def start(
     wake_fd: int,
     links: list[tuple[int, int]],
     transports: Sequence[Any],
+    gpu_setup: object,
     /,
 ) -> Engine: ...

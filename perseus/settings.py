@@ -26,6 +26,14 @@ class Mode(enum.IntEnum):
     TWO_LEVEL = 1
 
 
+class GpuTransport(enum.IntEnum):
+    """The values are those of the core's enumeration."""
+
+    AUTO = 0
+    NCCL = 1
+    CPU = 2
+
+
 @dataclasses.dataclass(frozen=True)
 class _Format:
     accepts: str
@@ -69,10 +77,18 @@ def _parse_names(text: str) -> tuple[str, ...]:
     return names
 
 
+def _parse_transport(text: str) -> GpuTransport:
+    if text.upper() not in GpuTransport.__members__:
+        raise ValueError(text)
+    return GpuTransport[text.upper()]
+
+
 _FLAG = _switch("0 or 1 (or true/false, on/off, yes/no)", bool)
 _MODE = _switch("0 (flat) or 1 (two levels)", Mode)
 _WIRE = _Format("0 (FP16), 1 (uncompressed) or 2 (mixed)", lambda text: Wire(int(text)))
 _INTERFACES = _Format("interface names, separated by commas", _parse_names)
+_TRANSPORT = _Format("auto, nccl or cpu", _parse_transport)
+_PATH = _Format("the path of a file", str)
 
 
 def _variable(name: str, form: _Format, default: Any, *, shared: bool = True) -> Any:
@@ -94,6 +110,7 @@ class Settings:
     mode: Mode = _variable("PERSEUS_ALLREDUCE_MODE", _MODE, Mode.TWO_LEVEL)
     allgather_concatenates: bool = _variable("PERSEUS_CHANGE_HVD_ALLGATHER", _FLAG, True)
     timeout: float = _variable("GLOO_TIMEOUT_SECONDS", _number(1, 1e9), 60.0)
+    gpu_transport: GpuTransport = _variable("PERSEUS_GPU_TRANSPORT", _TRANSPORT, GpuTransport.AUTO)
     use_ddp_launcher: bool | None = _variable("PERSEUS_USE_DDP_LAUNCHER", _FLAG, None, shared=False)
     master_port: int | None = _variable(
         "PERSEUS_MASTER_PORT", _integer(1, 65535), None, shared=False
@@ -101,6 +118,10 @@ class Settings:
     interfaces: tuple[str, ...] = _variable(
         "PERSEUS_GLOO_NETWORK_INTERFACE", _INTERFACES, (), shared=False
     )
+    nccl_interfaces: tuple[str, ...] = _variable(
+        "PERSEUS_NCCL_NETWORK_INTERFACE", _INTERFACES, (), shared=False
+    )
+    nccl_library: str = _variable("PERSEUS_NCCL_LIBRARY", _PATH, "", shared=False)
 
     # The text of each variable that was set, by field.
     given: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)

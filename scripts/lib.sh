@@ -70,6 +70,34 @@ make_horovod_environment() {
         mpi4py pip >/dev/null
 }
 
+# NVIDIA's headers and tools, for the tests and the kernels. They need no GPU.
+NVIDIA_ROOT=$PWD/.envs/nvidia/nvidia
+
+fetch_nvidia_packages() {
+    local list=scripts/nvidia-requirements.txt folder=.envs/nvidia
+    mkdir -p .envs
+    (
+        flock 9  # the parts of CI come here at once
+        cmp --silent "$list" "$folder/installed.txt" && exit
+        say "fetching NVIDIA's packages into $folder"
+        rm -rf "$folder"
+        make_virtual_environment "$folder/installer" &&
+            "$folder/installer/bin/pip" install --quiet --no-deps --no-compile --target "$folder" \
+                --requirement "$list" && cp "$list" "$folder/installed.txt"
+    ) 9>.envs/nvidia.lock
+}
+
+# The stand-ins for the CUDA driver and NCCL, as the Python tests load them.
+build_stand_in() {
+    ensure_command cmake cmake && ensure_command ninja ninja-build && fetch_nvidia_packages || return
+    (
+        flock 9
+        cmake -S cpp/tests/stand_in -B build/stand-in -G Ninja --log-level=WARNING \
+            -DNVIDIA_ROOT="$NVIDIA_ROOT" -DCMAKE_CXX_FLAGS=-O1 >/dev/null &&
+            cmake --build build/stand-in -- --quiet
+    ) 9>.envs/stand-in.lock
+}
+
 # Open MPI refuses to run as root, or with more ranks than cores, unless it is told to.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe

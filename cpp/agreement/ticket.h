@@ -19,7 +19,7 @@ struct Ticket {
   };
 
   // The engine's own events have keys that no name hashes to.
-  enum Event : uint64_t { kStandstill, kLeave, kDrained, kEventCount };
+  enum Event : uint64_t { kStandstill, kLeave, kDrained, kGpuStall, kEventCount };
 
   uint64_t key;        // hash of the name
   uint64_t signature;  // hash of everything that must be equal on all ranks

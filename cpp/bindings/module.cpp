@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "bindings/batching_hook.h"
+#include "bindings/python_gpu.h"
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
 
@@ -18,6 +19,12 @@ namespace {
 
 using Address = uintptr_t;
 using Shape = std::vector<int64_t>;
+using Place = std::optional<std::pair<int, std::vector<uintptr_t>>>;
+
+std::optional<GpuPlace> gpu_of(Place place) {
+  if (!place) return std::nullopt;
+  return GpuPlace{place->first, std::move(place->second)};
+}
 
 std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 
@@ -48,7 +55,8 @@ Request make_reduction(std::string type_name, DType type, ReduceOp op, bool aver
 }
 
 auto allreduce(Rank& rank, Request request, std::string name, Shape shape, Address in, Address out,
-               size_t count, py::object owners, bool wait) {
+               size_t count, Place place, py::object owners, bool wait) {
+  request.gpu = gpu_of(std::move(place));
   request.name = std::move(name);
   request.shape = std::move(shape);
   request.segments = {{pointer(in), pointer(out), count}};
@@ -57,7 +65,8 @@ auto allreduce(Rank& rank, Request request, std::string name, Shape shape, Addre
 
 auto allreduce_bucket(Rank& rank, Request request, std::string name,
                       const std::vector<Address>& addresses, const std::vector<size_t>& counts,
-                      py::object owners) {
+                      Place place, py::object owners) {
+  request.gpu = gpu_of(std::move(place));
   request.name = std::move(name);
   request.shape = {0};
   for (size_t i = 0; i < addresses.size(); ++i) {
@@ -68,21 +77,23 @@ auto allreduce_bucket(Rank& rank, Request request, std::string name,
 }
 
 auto broadcast(Rank& rank, std::string name, std::string type_name, Shape shape, Address data,
-               size_t bytes, int root, py::object owners, bool wait) {
+               size_t bytes, int root, Place place, py::object owners, bool wait) {
   Request request =
       request_for(Kind::Broadcast, std::move(name), std::move(type_name), std::move(shape));
   request.segments = {{nullptr, pointer(data), bytes}};
   request.root = root;
+  request.gpu = gpu_of(std::move(place));
   return rank.submit(std::move(request), std::move(owners), wait);
 }
 
 auto allgather(Rank& rank, std::string name, std::string type_name, Shape shape, Address data,
-               size_t row_bytes, bool ragged, py::object owners, bool wait) {
+               size_t row_bytes, bool ragged, Place place, py::object owners, bool wait) {
   Request request =
       request_for(Kind::Allgather, std::move(name), std::move(type_name), std::move(shape));
   request.segments = {{pointer(data)}};
   request.row_bytes = row_bytes;
   request.ragged = ragged;
+  request.gpu = gpu_of(std::move(place));
   // Borrowed, as a request may be destroyed without the GIL. The handle keeps it alive.
   request.allocate = [output = py::handle(owners)](const std::vector<uint64_t>& rows) {
     return call_python([&] { return pointer(output.attr("allocate")(rows).cast<Address>()); });
@@ -108,9 +119,10 @@ std::vector<size_t> not_finite(const Handle& handle, bool Segment::* is_finite) 
   return indices;
 }
 
-std::shared_ptr<Rank> start(const Topology& topology, const Options& options, int memory_fd,
-                            int wake_fd, std::vector<std::pair<int, int>> links,
-                            const std::vector<py::object>& adapters) {
+std::shared_ptr<Rank> start(const Topology& topology, Options options, int memory_fd, int wake_fd,
+                            std::vector<std::pair<int, int>> links,
+                            const std::vector<py::object>& adapters, py::object gpu_setup) {
+  options.gpu = gpu_options_from(gpu_setup);
   Wiring wiring{std::make_shared<Mapping>(memory_fd, Layout(topology, options).shared_bytes),
                 wake_fd,
                 std::move(links),
@@ -118,7 +130,7 @@ std::shared_ptr<Rank> start(const Topology& topology, const Options& options, in
   for (const py::object& adapter : adapters) {
     wiring.transports.push_back(std::make_shared<PythonTransport>(adapter));
   }
-  return std::make_shared<Rank>(topology, options, std::move(wiring));
+  return std::make_shared<Rank>(topology, options, std::move(wiring), std::move(gpu_setup));
 }
 
 long checked(long result) {
@@ -167,7 +179,8 @@ void define_enums(py::module_& module) {
   py::enum_<Compress>(module, "Compress")
       .value("NOWHERE", Compress::Nowhere)
       .value("BETWEEN_HOSTS", Compress::BetweenHosts)
-      .value("EVERYWHERE", Compress::Everywhere);
+      .value("EVERYWHERE", Compress::Everywhere)
+      .value("OUTSIDE_SHARED_MEMORY", Compress::OutsideSharedMemory);
   py::enum_<Kind>(module, "Kind")
       .value("ALLREDUCE", Kind::Allreduce)
       .value("ALLGATHER", Kind::Allgather)
@@ -221,6 +234,7 @@ void define_operations(py::module_& module) {
       .def("allreduce_bucket", allreduce_bucket)
       .def("broadcast", broadcast)
       .def("allgather", allgather)
+      .def("claim_gpu", [](Rank& rank, int device) { rank.engine().claim_gpu(device); })
       .def("barrier", barrier)
       .def("refuse", refuse)
       .def("is_broken", &Rank::is_broken)
@@ -235,4 +249,5 @@ PYBIND11_MODULE(_core, module) {
   perseus::define_enums(module);
   perseus::define_operations(module);
   perseus::define_setup(module);
+  perseus::define_gpu(module);
 }

@@ -42,8 +42,9 @@ bool Handle::wait(bool can_give_way, double patience_seconds) {
   return !is_withdrawn();
 }
 
-Rank::Rank(Topology topology, const Options& options, Wiring wiring)
-    : engine_(std::make_unique<Engine>(std::move(topology), options, std::move(wiring))),
+Rank::Rank(Topology topology, const Options& options, Wiring wiring, py::object borrowed)
+    : borrowed_(std::move(borrowed)),
+      engine_(std::make_unique<Engine>(std::move(topology), options, std::move(wiring))),
       forks_at_start_(forks) {}
 
 Rank::~Rank() {

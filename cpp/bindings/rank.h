@@ -35,7 +35,8 @@ class Handle {
 // The engine as Python holds it. Everything here is called with the GIL held.
 class Rank : public std::enable_shared_from_this<Rank> {
  public:
-  Rank(Topology topology, const Options& options, Wiring wiring);
+  // `borrowed` is what the options refer to.
+  Rank(Topology topology, const Options& options, Wiring wiring, pybind11::object borrowed);
   ~Rank();
 
   std::unique_ptr<Handle> submit(Request request, pybind11::object owners, bool wait);
@@ -51,6 +52,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
  private:
   bool is_forked() const;
 
+  pybind11::object borrowed_;
   std::unique_ptr<Engine> engine_;
   const unsigned forks_at_start_;
   std::vector<std::pair<OperationPtr, pybind11::object>> orphans_;

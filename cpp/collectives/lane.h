@@ -5,14 +5,12 @@
 #include <string>
 #include <vector>
 
+#include "collectives/collective.h"
 #include "collectives/host_group.h"
 #include "collectives/network_group.h"
 #include "support/topology.h"
 
 namespace perseus {
-
-// Where gradients travel in 16 bits.
-enum class Compress : uint8_t { Nowhere, BetweenHosts, Everywhere };
 
 // Collectives over the whole job. Each lane has its own shared memory and transport, so lanes run
 // side by side; on one lane all ranks make the same calls in the same order.

@@ -57,15 +57,18 @@ void Payload::pack(Range range, const Recipe& recipe, std::byte* buffer) const {
 }
 
 bool Payload::can_stand_in_for_packed(const Recipe& recipe) const {
-  if (!is_copy(recipe) || check_finite_) return false;
-  if (segments_.size() < 2) return true;
+  return is_copy(recipe) && !check_finite_ && !outputs_overlap(size_of(recipe.from));
+}
+
+bool Payload::outputs_overlap(size_t width) const {
+  if (segments_.size() < 2) return false;
   std::vector<std::pair<const std::byte*, size_t>> outputs;
   for (const Segment* segment : segments_) {
-    outputs.emplace_back(segment->out, segment->count * size_of(recipe.from));
+    outputs.emplace_back(segment->out, segment->count * width);
   }
   std::sort(outputs.begin(), outputs.end());
   const auto overlap = [](const auto& a, const auto& b) { return a.first + a.second > b.first; };
-  return std::adjacent_find(outputs.begin(), outputs.end(), overlap) == outputs.end();
+  return std::adjacent_find(outputs.begin(), outputs.end(), overlap) != outputs.end();
 }
 
 void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,

@@ -35,6 +35,10 @@ class Payload {
   void add(Segment& segment);
   void add(const Payload& other);
   size_t count() const { return ends_.empty() ? 0 : ends_.back(); }
+  const std::vector<Segment*>& segments() const { return segments_; }
+  bool checks_finite() const { return check_finite_; }
+  // As those of tied weights do. An element has `width` bytes.
+  bool outputs_overlap(size_t width) const;
 
   // Converts the inputs in `range` into `buffer`.
   void pack(Range range, const Recipe& recipe, std::byte* buffer) const;

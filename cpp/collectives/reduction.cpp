@@ -25,18 +25,20 @@ Codec Codec::compressed(const Reduction& r) {
 
 bool Backoff::should_compress(const Key& key) {
   const auto found = troubled_.find(key);
-  if (found == troubled_.end() || found->second.turns_to_skip == 0) return true;
-  --found->second.turns_to_skip;
-  return false;
+  if (found == troubled_.end()) return true;
+  History& history = found->second;
+  if (history.turns_to_skip > 0) {
+    --history.turns_to_skip;
+    return false;
+  }
+  if (std::exchange(history.was_tried, true)) troubled_.erase(found);
+  return true;
 }
 
-void Backoff::record(const Key& key, bool fitted) {
-  if (fitted) {
-    troubled_.erase(key);
-    return;
-  }
+void Backoff::note_overflow(const Key& key) {
   if (troubled_.size() >= kMostTroubledPieces) troubled_.clear();
   History& history = troubled_[key];
+  history.was_tried = false;
   history.turns_to_skip = (1u << std::min(history.overflows_in_a_row++, kMostDoublings)) - 1;
 }
 

@@ -44,6 +44,8 @@ struct Codec {
 // overflowing skips the first attempt for ever longer.
 class Backoff {
  public:
+  using Key = std::pair<uint64_t, size_t>;  // the reduction's identity, and the piece
+
   // attempt(codec) reduces the piece, or returns false and leaves it alone if a lossy sum
   // overflows.
   template <typename Attempt>
@@ -51,23 +53,23 @@ class Backoff {
     if (reduction.compression) {
       const Key key{reduction.identity, piece};
       if (should_compress(key)) {
-        const bool fitted = attempt(Codec::compressed(reduction));
-        record(key, fitted);
-        if (fitted) return;
+        if (attempt(Codec::compressed(reduction))) return;
+        note_overflow(key);
       }
     }
     attempt(Codec::exact(reduction));
   }
 
+  // An attempt counts as having fitted unless an overflow is noted before the next one.
+  bool should_compress(const Key& key);
+  void note_overflow(const Key& key);
+
  private:
-  using Key = std::pair<uint64_t, size_t>;
   struct History {
     unsigned overflows_in_a_row = 0;
     unsigned turns_to_skip = 0;
+    bool was_tried = false;
   };
-
-  bool should_compress(const Key& key);
-  void record(const Key& key, bool fitted);
 
   std::map<Key, History> troubled_;
 };

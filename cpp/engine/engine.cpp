@@ -10,8 +10,6 @@ namespace {
 
 constexpr Duration kUntilRung = std::chrono::hours(1);
 
-using Operations = std::vector<OperationPtr>;
-
 std::exception_ptr explain(Lane& lane, const Operations& operations) {
   return std::make_exception_ptr(MismatchError(explain_mismatch(lane, *operations.front())));
 }
@@ -25,6 +23,7 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       callers_work_(topology_.host_count() == 1),
       memory_(std::move(wiring.memory)),
       board_(memory_->data(), topology_, wiring.wake_fd, layout_.spin, health_),
+      gpu_(topology_, options.gpu, options.timeout, health_, gpu_hooks()),
       tasks_(options.lanes, layout_.concurrency) {
   for (int lane = 0; lane < options.lanes; ++lane) {
     const SharedSlots slots(memory_->data() + layout_.board_bytes + lane * layout_.lane_bytes,
@@ -50,6 +49,7 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
 Engine::~Engine() { shutdown(); }
 
 OperationPtr Engine::submit(Request request, bool will_wait) {
+  std::vector<Mark> ready = request.gpu ? mark_ready(request) : std::vector<Mark>();
   Lock lock(mutex_);
   const uint64_t index = request.name.empty() ? unnamed_count_ + 1 : 0;
   auto operation = std::make_shared<Operation>(std::move(request), index);
@@ -57,6 +57,7 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
     operation->fail(closed_);
     return operation;
   }
+  operation->ready = std::move(ready);
   if (undecided_.size() >= kMostPending) {
     throw std::invalid_argument("more than " + std::to_string(kMostPending) +
                                 " operations are waiting for the other ranks");
@@ -143,28 +144,36 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
   stuck_ = false;
   Operations agreed;
   bool standstill = false;
+  bool gpu_stall = false;
   try {
     for (const Ticket& ticket : batch) {
       standstill |= ticket.key == Ticket::kStandstill;
+      gpu_stall |= ticket.key == Ticket::kGpuStall;
       apply(ticket, agreed);
     }
   } catch (const std::exception& error) {
     fail_from(error);  // what is agreed is queued all the same, for on_failure() to find
   }
   for (Operations& group : fuse(std::move(agreed), options_.fusion_bytes)) {
+    if (group.front()->request.gpu) {
+      schedule_on_gpu(std::move(group));
+      continue;
+    }
     tasks_.push({std::move(group), [this](Lane& lane, const Operations& operations) {
                    execute(topology_, lane, operations);
                    return std::exception_ptr();
                  }});
   }
   if (standstill && !closed_) schedule_standstill();
+  if (gpu_stall) schedule_stall_inquiry();
   report_if_drained();
   board_.seat().callers.ring();
 }
 
 void Engine::apply(const Ticket& decision, Operations& agreed) {
   if (decision.key == Ticket::kDrained) all_drained_ = true;
-  if (closed_ || decision.key == Ticket::kStandstill) return;
+  if (resume_continuation(decision.key)) return;
+  if (closed_ || decision.key == Ticket::kStandstill || decision.key == Ticket::kGpuStall) return;
   if (decision.key == Ticket::kLeave) {
     const std::string leaver = topology_.who(static_cast<int>(decision.signature));
     left_in_order_ = true;
@@ -202,16 +211,21 @@ void Engine::run(Task& task, Lock& lock) {
   try {
     error = task.run(lanes_[task.lane], task.operations);
   } catch (const std::exception& fault) {
-    await_diagnosis();
+    if (!callers_work_) await_diagnosis();
     fail_from(fault);
-    error = std::make_exception_ptr(JobError(health_.cause()));
+    error = job_error();
   }
   lock.lock();
   tasks_.finish(task);
-  for (const OperationPtr& operation : task.operations) {
+  if (std::exchange(decisions_held_, false)) control_->wake();
+  if (task.hand_over && !error) return task.hand_over(task.operations);
+  conclude(task.operations, error);
+}
+
+void Engine::conclude(const Operations& operations, std::exception_ptr error) {
+  for (const OperationPtr& operation : operations) {
     error ? operation->fail(error) : operation->finish(Operation::State::Done);
   }
-  if (std::exchange(decisions_held_, false)) control_->wake();
   report_if_drained();
   board_.seat().callers.ring();
 }

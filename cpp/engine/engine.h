@@ -11,6 +11,7 @@
 #include "engine/options.h"
 #include "engine/standstill.h"
 #include "engine/task.h"
+#include "gpu/gpu.h"
 
 namespace perseus {
 
@@ -30,8 +31,12 @@ class Engine {
   Engine(Topology topology, const Options& options, Wiring wiring);
   ~Engine();
 
-  // Throws std::invalid_argument if the name is in use. A caller who will wait at once says so.
+  // Throws std::invalid_argument if the name is in use, and what Gpu::mark_ready() throws.
+  // A caller who will wait at once says so.
   OperationPtr submit(Request request, bool will_wait = false);
+
+  // Makes this the rank's GPU, as the first request on it would. Throws if it has another.
+  void claim_gpu(int device);
 
   // Returns when the operation is done or withdrawn, and throws if it failed.
   void wait(const OperationPtr& operation, const WaitOptions& options = {});
@@ -53,6 +58,11 @@ class Engine {
     Clock::time_point next_plea = {};
   };
 
+  struct Continuation {
+    Operations operations;  // those that nothing else would fail
+    std::function<void()> resume;
+  };
+
   // In engine.cpp: from a request to its result.
   void work();
   bool has_work() const;
@@ -61,6 +71,7 @@ class Engine {
   void apply(const Ticket& decision, std::vector<OperationPtr>& agreed);
   OperationPtr take_decided(uint64_t key);
   void run(Task& task, Lock& lock);
+  void conclude(const Operations& operations, std::exception_ptr error);
   void post(const Ticket* tickets, size_t count, bool cut = true);
   void wake_worker_if_needed();
 
@@ -70,7 +81,20 @@ class Engine {
   void schedule_standstill();
   void carry_out(const Verdict& verdict);
 
+  // In engine_gpu.cpp.
+  GpuHooks gpu_hooks();
+  std::vector<Mark> mark_ready(const Request& request);
+  void schedule_on_gpu(Operations group);
+  void schedule_gpu_set_up();
+  void schedule_stall_inquiry();
+  void launch(const Operations& operations, Collective collective);
+  void continue_later(uint64_t key, Continuation continuation);
+  bool resume_continuation(uint64_t key);
+  void fail_waiting_gpu_work();
+
   // In engine_ending.cpp.
+  bool is_idle() const;
+  std::exception_ptr job_error() const;
   void close(std::exception_ptr cause);
   void report_if_drained();
   void await_diagnosis() const;
@@ -85,6 +109,7 @@ class Engine {
   std::shared_ptr<Mapping> memory_;
   Board board_;
   std::deque<Lane> lanes_;
+  Gpu gpu_;
 
   std::mutex mutex_;  // guards what follows, and the reading of the board's log
   std::unordered_map<uint64_t, OperationPtr> undecided_;
@@ -101,6 +126,12 @@ class Engine {
   bool awaits_verdict_ = false;
   bool stall_reported_ = false;
   bool decisions_held_ = false;
+
+  bool gpu_is_set_up_ = false;
+  std::vector<Operations> awaiting_gpu_;
+  std::unordered_map<uint64_t, Continuation> continuations_;
+  uint64_t gpu_gather_count_ = 0;
+  size_t launched_ = 0;  // groups of operations that the GPU's launcher has
 
   std::exception_ptr closed_;  // why no operation is accepted any more
   bool left_in_order_ = false;

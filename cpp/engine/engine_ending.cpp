@@ -21,7 +21,7 @@ void Engine::shutdown() {
     post(&leave, 1);
   }
   Bell& bell = board_.seat().callers;
-  while (!(closed_ && tasks_.is_idle() && (all_drained_ || health_.failed()))) {
+  while (!(closed_ && is_idle() && (all_drained_ || health_.failed()))) {
     const uint32_t seen = bell.peek();
     lock.unlock();
     bell.wait(seen, Duration::zero(), kWatchInterval);
@@ -31,7 +31,16 @@ void Engine::shutdown() {
   board_.seat().workers.ring();
   lock.unlock();
   for (std::thread& worker : workers_) worker.join();
+  gpu_.close();
   control_.reset();
+}
+
+bool Engine::is_idle() const {
+  return tasks_.is_idle() && launched_ == 0 && awaiting_gpu_.empty() && continuations_.empty();
+}
+
+std::exception_ptr Engine::job_error() const {
+  return std::make_exception_ptr(JobError(health_.cause()));
 }
 
 bool Engine::is_broken() {
@@ -48,7 +57,7 @@ void Engine::close(std::exception_ptr cause) {
 }
 
 void Engine::report_if_drained() {
-  if (!left_in_order_ || drained_ || !tasks_.is_idle() || health_.failed()) return;
+  if (!left_in_order_ || drained_ || !is_idle() || health_.failed()) return;
   drained_ = true;
   const Ticket drained{Ticket::kDrained, 0, 0};
   post(&drained, 1);
@@ -56,7 +65,7 @@ void Engine::report_if_drained() {
 
 void Engine::await_diagnosis() const {
   const auto deadline = Clock::now() + kDiagnosisTime;
-  while (!callers_work_ && !health_.failed() && Clock::now() < deadline) {
+  while (!health_.failed() && Clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
 }
@@ -71,11 +80,12 @@ void Engine::fail_from(const std::exception& error) {
 // the tensors.
 void Engine::on_failure() {
   Lock lock(mutex_);
-  const auto error = std::make_exception_ptr(JobError(health_.cause()));
+  const auto error = job_error();
   if (!closed_) close(error);
   for (const Task& task : tasks_.take_waiting()) {
     for (const OperationPtr& operation : task.operations) operation->fail(error);
   }
+  fail_waiting_gpu_work();
   const bool running = !tasks_.is_idle();
   board_.seat().callers.ring();
   lock.unlock();

@@ -8,7 +8,7 @@ namespace {
 
 auto fusion_class(const Request& r) {
   return std::make_tuple(r.kind, r.type, r.op, r.average, r.prescale, r.postscale, r.compress,
-                         r.compression_scale, r.check_finite, r.root);
+                         r.compression_scale, r.check_finite, r.root, r.gpu.has_value());
 }
 
 size_t bytes_of(const Request& request) {

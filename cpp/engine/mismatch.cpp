@@ -15,6 +15,7 @@ std::string first_difference(const std::vector<Description>& descriptions) {
                                                                "the operation for ",
                                                                "the type of ",
                                                                "the shape of ",
+                                                               "the device of ",
                                                                "the root of ",
                                                                "the scale factors of ",
                                                                "the compression of "};

@@ -27,7 +27,7 @@ uint64_t signature_of(const Request& r, uint64_t unnamed_index) {
   hash.add(r.name).add(unnamed_index).add(r.kind).add(r.type_name).add(r.type).add(r.op);
   hash.add(r.average).add(r.prescale).add(r.postscale).add(r.compress).add(r.compression_scale);
   hash.add(r.root).add(r.ragged).add(r.row_bytes).add(r.is_gradient).add(r.check_finite);
-  hash.add(r.shape.size());
+  hash.add(r.gpu.has_value()).add(r.shape.size());
   for (size_t i = first_dimension_is_free(r); i < r.shape.size(); ++i) hash.add(r.shape[i]);
   if (r.kind != Kind::Allgather) {
     for (const Segment& segment : r.segments) hash.add(segment.count);
@@ -75,14 +75,15 @@ Description::Description(const Request& r) {
   if (r.kind == Kind::Barrier) return;
   fields[kType] = "of " + r.type_name;
   fields[kShape] = shape_in_words(r);
+  if (r.gpu) fields[kPlace] = "on a GPU";
   if (r.kind == Kind::Broadcast) fields[kRoot] = "from root " + std::to_string(r.root);
   if (r.prescale != 1 || r.postscale != 1) {
     fields[kScale] =
         "with prescale " + number(r.prescale) + " and postscale " + number(r.postscale);
   }
-  if (r.compress != Compress::Nowhere) {
-    fields[kWire] = r.compress == Compress::Everywhere ? "compressed" : "compressed between hosts";
-  }
+  constexpr const char* kWires[] = {"", "compressed between hosts", "compressed",
+                                    "compressed outside shared memory"};
+  fields[kWire] = kWires[static_cast<int>(r.compress)];
 }
 
 std::string Description::text() const {

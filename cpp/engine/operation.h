@@ -5,16 +5,16 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "agreement/ticket.h"
 #include "collectives/lane.h"
+#include "gpu/place.h"
 #include "support/bell.h"
 
 namespace perseus {
-
-enum class Kind : uint8_t { Allreduce, Allgather, Broadcast, Barrier };
 
 // What a rank asks for. The memory it points to must stay valid until the operation is done.
 struct Request {
@@ -27,6 +27,7 @@ struct Request {
 
   // Elements of `type` for an allreduce, otherwise bytes. A broadcast is in place, on `out`.
   std::vector<Segment> segments;
+  std::optional<GpuPlace> gpu;  // unless they are in host memory
 
   DType type = DType::UInt8;
   ReduceOp op = ReduceOp::Sum;
@@ -54,7 +55,7 @@ struct Request {
 
 // What ranks compare of a request, in words.
 struct Description {
-  enum Field { kRefusal, kOperation, kType, kShape, kRoot, kScale, kWire, kFieldCount };
+  enum Field { kRefusal, kOperation, kType, kShape, kPlace, kRoot, kScale, kWire, kFieldCount };
   std::array<std::string, kFieldCount> fields;
 
   explicit Description(const Request& request);
@@ -87,6 +88,9 @@ class Operation {
   Ticket ticket;
   const bool has_no_caller;  // a refusal or an answer: nobody waits for it
 
+  // Where the caller's streams were when it asked.
+  std::vector<Mark> ready;
+
   // The engine's, changed under its lock.
   std::atomic<bool> is_attended{false};  // submitted by a caller who is about to wait
   std::shared_ptr<Operation> successor;  // has the same key, and is posted once this is decided
@@ -97,5 +101,6 @@ class Operation {
 };
 
 using OperationPtr = std::shared_ptr<Operation>;
+using Operations = std::vector<OperationPtr>;
 
 }  // namespace perseus

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "gpu/options.h"
 #include "support/bell.h"
 #include "support/mapping.h"
 #include "support/topology.h"
@@ -20,6 +21,8 @@ struct Options {
 
   // The cores that the ranks of this host have among them. Ranks may differ in it.
   int cores = 1;
+
+  GpuOptions gpu = {};
 };
 
 // How a rank reaches the others, once they have found each other. The engine duplicates the

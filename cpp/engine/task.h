@@ -16,6 +16,8 @@ struct Task {
   std::vector<OperationPtr> operations;
   // Returns the error of the operations, if any. Throwing ends the job.
   std::function<std::exception_ptr(Lane&, const std::vector<OperationPtr>&)> run;
+  // If set, a task that has succeeded passes its operations to this, and they are not done yet.
+  std::function<void(const Operations&)> hand_over = {};
   int lane = 0;
   bool follows_all = false;  // it writes a tensor that an earlier task writes too
 };

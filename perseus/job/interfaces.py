@@ -51,6 +51,11 @@ def outside_addresses() -> list[str]:
     ]
 
 
+def name_of(address: str | None) -> str | None:
+    known = addresses_by_interface().items()
+    return next((name for name, addresses in known if address in addresses), None)
+
+
 def address_of(interface: str, variable: str) -> str:
     known = addresses_by_interface()
     if interface not in known:

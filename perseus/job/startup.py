@@ -13,11 +13,11 @@ from typing import Any
 
 from perseus import __version__, _core, settings
 from perseus.errors import StartError
-from perseus.job import between_hosts, interfaces, launchers
+from perseus.job import between_hosts, interfaces, launchers, summary
+from perseus.job.gpu import GpuSetup
 from perseus.job.inside_host import HostLinks
 from perseus.job.placement import Placement
 from perseus.job.rendezvous import Rendezvous
-from perseus.job.summary import summarize
 from perseus.job.transport import Route, Transport
 
 
@@ -79,6 +79,7 @@ class _Startup:
             cores=len({core for rank in placement.local_ranks for core in cards[rank]["cores"]}),
         )
         transports: list[Transport] = []
+        address = None
         if len(placement.hosts) > 1:
             address = everyone(lambda: self._link_between_hosts(invitation))[placement.leader]
             names = self._settings.interfaces or (None,)
@@ -91,12 +92,15 @@ class _Startup:
         links = [
             (rank, s.fileno()) for rank, s in {**self._host.links, **self._remote_links}.items()
         ]
+        gpu = GpuSetup(self._settings, placement, address)
         engine = _core.start(
-            topology, options, self._host.memory_fd, self._host.wake_fd, links, transports
+            topology, options, self._host.memory_fd, self._host.wake_fd, links, transports, gpu
         )
         if self._rank == 0:
             print(
-                summarize(self._settings, placement, self._rendezvous), file=sys.stderr, flush=True
+                summary.of_job(self._settings, placement, self._rendezvous),
+                file=sys.stderr,
+                flush=True,
             )
         return Job(self._settings, placement, engine, self._rendezvous, transports)
 
@@ -108,6 +112,8 @@ class _Startup:
         self._interface_variable = variable
         if given:
             self._chosen_address()
+        for name in self._settings.nccl_interfaces:
+            interfaces.address_of(name, settings.variable_of("nccl_interfaces"))
         return {
             "version": __version__,
             "host": socket.gethostname(),

@@ -1,4 +1,4 @@
-"""The line that rank 0 prints when a job starts."""
+"""The lines that rank 0 prints when a job starts, and when it first uses a GPU."""
 
 from __future__ import annotations
 
@@ -7,12 +7,27 @@ from perseus.job.placement import Placement
 from perseus.job.rendezvous import Rendezvous
 from perseus.settings import Mode, Settings, Wire, variable_of
 
+_FP32 = "FP32"
+
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def summarize(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> str:
+def _wire_format(wire: Wire, scale: float, one_host: bool, flat: bool) -> str:
+    if wire is Wire.UNCOMPRESSED or (wire is Wire.MIXED and one_host):
+        return _FP32
+    if wire is Wire.FP16 or flat:
+        return f"FP16 x {scale:g}"
+    return f"FP32 inside a host and FP16 x {scale:g} between hosts"
+
+
+def _idle_variables(settings: Settings, where: str, is_idle: dict[str, bool]) -> str:
+    idle = [variable_of(field) for field in settings.given if is_idle.get(field)]
+    return f"; no effect {where}: {', '.join(idle)}" if idle else ""
+
+
+def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> str:
     one_host = len(placement.hosts) == 1
     flat = not one_host and settings.mode is Mode.FLAT
     if one_host:
@@ -21,25 +36,43 @@ def summarize(settings: Settings, placement: Placement, rendezvous: Rendezvous) 
         transport = f"{rendezvous.transport_name}, flat"
     else:
         transport = f"shared memory and {rendezvous.transport_name}, two levels"
+    in_force = settings.wire if placement.size > 1 else Wire.UNCOMPRESSED
+    wire = _wire_format(in_force, settings.gradient_scale, one_host, flat)
 
-    compressed = settings.wire is Wire.FP16 or (settings.wire is Wire.MIXED and not one_host)
-    if not compressed or placement.size == 1:
-        wire = "FP32"
-    elif settings.wire is Wire.FP16 or flat:
-        wire = f"FP16 x {settings.gradient_scale:g}"
-    else:
-        wire = f"FP32 inside a host and FP16 x {settings.gradient_scale:g} between hosts"
-
-    is_idle = {
-        "gradient_scale": wire == "FP32",
+    idle_anywhere = {
+        "gradient_scale": in_force is Wire.UNCOMPRESSED,
         "mode": one_host,
         "interfaces": one_host,
         "master_port": rendezvous.master_address is None,
     }
-    idle = [variable_of(field) for field in settings.given if is_idle.get(field)]
+    idle_on_host = {
+        "gradient_scale": wire == _FP32 and not idle_anywhere["gradient_scale"],
+        **dict.fromkeys(("gpu_transport", "nccl_interfaces", "nccl_library"), True),
+    }
     return (
         f"perseus {__version__}: {_count(placement.size, 'rank')} on "
         f"{_count(len(placement.hosts), 'host')}; transport {transport}; "
         f"{_count(settings.lanes, 'lane')}; wire format {wire}"
-        + (f"; no effect in this job: {', '.join(idle)}" if idle else "")
+        + _idle_variables(settings, "in this job", idle_anywhere)
+        + _idle_variables(settings, "on host tensors", idle_on_host)
+    )
+
+
+def of_nccl(
+    settings: Settings, placement: Placement, version: str, two_level: bool, overlaps: bool
+) -> str:
+    in_force = settings.wire if "wire" in settings.given else Wire.FP16
+    wire = _wire_format(in_force, settings.gradient_scale, len(placement.hosts) == 1, not two_level)
+    in_turn = "" if overlaps or settings.lanes == 1 else ", whose collectives take turns"
+    return (
+        f"perseus: GPU tensors travel by {version}, {'two levels' if two_level else 'flat'}; "
+        f"{_count(settings.lanes, 'lane')}{in_turn}; wire format {wire}"
+    )
+
+
+def of_cpu_reduce(settings: Settings, reason: str) -> str:
+    is_idle = dict.fromkeys(("nccl_interfaces", "nccl_library"), True)
+    return (
+        f"perseus: GPU tensors travel by CPU-Reduce, through host memory, because {reason}"
+        + _idle_variables(settings, "in this job", is_idle)
     )

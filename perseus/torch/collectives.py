@@ -13,7 +13,7 @@ import torch
 from perseus import _core
 from perseus._core import Kind
 from perseus.job import current
-from perseus.torch import tensors
+from perseus.torch import cuda, tensors
 from perseus.torch.formula import Formula
 
 # What a call raises for arguments that it cannot take.
@@ -73,6 +73,7 @@ def _copy_back(staged: torch.Tensor, tensor: torch.Tensor, in_place: bool) -> Ca
         target = tensor if in_place else torch.empty_like(tensor)
         # Through .data, to leave the version counter alone as the core's own writes do.
         target.data.copy_(staged)
+        cuda.note_use(staged)
         return target
 
     return finish
@@ -95,7 +96,7 @@ def allreduce(
     engine = current.job().engine
     try:
         core_name = _core_name(name)
-        tensors.require_dense_host_tensor(tensor)
+        tensors.require_dense(tensor)
         reduction = formula.for_type(tensor.dtype)
         # An alias holds on to the memory even if the caller gives the tensor other data.
         source = tensor.detach()
@@ -118,6 +119,7 @@ def allreduce(
         address,
         target.data_ptr(),
         source.numel() * reduction.parts,
+        tensors.place_of(source),
         (source, target),
         wait,
     )
@@ -138,7 +140,7 @@ def broadcast(
     try:
         core_name = _core_name(name)
         root = require_rank(root)
-        tensors.require_dense_host_tensor(tensor)
+        tensors.require_dense(tensor)
         data = tensor.detach()
         plain = tensors.is_plain(data)
         if in_place and not plain:
@@ -150,8 +152,9 @@ def broadcast(
     except BAD_ARGUMENT as error:
         refuse(Kind.BROADCAST, name, error)
         raise
+    type_name, place = tensors.type_name(data.dtype), tensors.place_of(data)
     core = job.engine.broadcast(
-        core_name, tensors.type_name(data.dtype), data.shape, address, data.nbytes, root, data, wait
+        core_name, type_name, data.shape, address, data.nbytes, root, place, data, wait
     )
     if plain:
         return Handle(core, tensor if in_place else data)
@@ -164,12 +167,16 @@ class Gathered:
     def __init__(self, source: torch.Tensor, row_shape: tuple[int, ...]) -> None:
         self.source = source
         self._row_shape = row_shape
-        # The core's thread does not share the caller's mode.
+        # The core's thread does not share the caller's mode, or its stream.
         self._inference = torch.is_inference_mode_enabled()
+        device = cuda.device_of(source)
+        self._stream = (
+            contextlib.nullcontext() if device is None else cuda.current_stream_for_later(device)
+        )
 
     def allocate(self, rows: list[int]) -> int:
         self.rows = rows
-        with torch.inference_mode(self._inference):
+        with torch.inference_mode(self._inference), self._stream:
             self.output = self.source.new_empty((sum(rows), *self._row_shape))
         return self.output.data_ptr()
 
@@ -181,7 +188,7 @@ def allgather(
     engine = current.job().engine
     try:
         core_name = _core_name(name)
-        tensors.require_dense_host_tensor(tensor)
+        tensors.require_dense(tensor)
         source = tensor.detach()
         if not tensors.is_plain(source):
             source = tensors.plain_copy(source)
@@ -199,6 +206,7 @@ def allgather(
         address,
         math.prod(row_shape) * source.element_size(),
         not stack,
+        tensors.place_of(source),
         gathered,
         wait,
     )

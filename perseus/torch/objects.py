@@ -107,5 +107,6 @@ def require_same(subject: str, facts: Mapping[str, str], name: str) -> None:
 def describe(value: Any) -> str:
     """A fact for `require_same`."""
     if isinstance(value, torch.Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}"
+        where = "" if value.is_cpu else f" on {value.device.type}"
+        return f"{str(value.dtype).removeprefix('torch.')} of shape {list(value.shape)}{where}"
     return "no tensor"

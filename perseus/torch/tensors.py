@@ -7,19 +7,27 @@ from typing import Any
 
 import torch
 
+from perseus.torch import cuda
+
 
 @functools.cache
 def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def require_dense_host_tensor(tensor: Any) -> None:
+def require_dense(tensor: Any) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
-    if not tensor.is_cpu:
-        raise ValueError(f"tensors on device {tensor.device} are not supported, only on the CPU")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"tensors on device {tensor.device} are not supported, only cpu and cuda")
     if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
         raise ValueError("sparse, quantized and nested tensors are not supported, only dense ones")
+
+
+def place_of(tensor: torch.Tensor) -> tuple[int, tuple[int]] | None:
+    """The tensor's GPU and the current stream on it, or None for host memory."""
+    device = cuda.device_of(tensor)
+    return None if device is None else (device, (cuda.current_stream(device),))
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

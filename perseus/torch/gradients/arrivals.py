@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 
 import torch
 
 from perseus import _core
+from perseus.torch import cuda
 
 NEVER = sys.maxsize
 
@@ -20,7 +22,17 @@ class Arrivals:
     def __init__(self, on_due: Callable[[], None]) -> None:
         self._parameters: list[torch.Tensor] = []
         self._due = [1]
-        self.hook = _core.batching_hook(self._parameters, self._due, on_due)
+        self._probes: list[Callable[[], int]] = []
+        self.streams: set[int] = set()
+        self.hook = _core.batching_hook(
+            self._parameters, self._due, on_due, self._probes, self.streams
+        )
+
+    def watch_streams(self, gpu: int | None) -> None:
+        """From now on, `streams` are those on which gradients have been accumulated."""
+        self._probes[:] = [] if gpu is None else [functools.partial(cuda.current_stream, gpu)]
+        self.streams.clear()
+        self.streams.update(probe() for probe in self._probes)
 
     def fall_due_at(self, count: int) -> None:
         """Has the hook call `on_due` whenever it holds at least this many."""

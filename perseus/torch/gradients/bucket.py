@@ -1,15 +1,15 @@
-"""Dense gradients of one type that are agreed on and sent as one, in place."""
+"""Dense gradients of one type and device that are agreed on and sent as one, in place."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from perseus import _core
-from perseus.torch import tensors
+from perseus.torch import cuda, tensors
 from perseus.torch.formula import Reduction
 from perseus.torch.gradients.gradient import Gradient
 
@@ -44,6 +44,8 @@ class Bucket:
         self._reduction = reduction
         self._engine = engine
         self._parameters = [member.gradient.parameter for member in members]
+        self._device = self._parameters[0].device
+        self._gpu = cuda.device_of(self._parameters[0])
         self._counts = [member.shape.numel() for member in members]
         self._converts = reduction.dtype is not dtype or dtype.is_complex
         self._is_row_major = all(
@@ -57,18 +59,18 @@ class Bucket:
             member.gradient.bucket = self
 
     def fits(self, member: Member) -> bool:
-        """False once the parameter has another type or shape, or its gradient is sparse."""
+        """False once the parameter has another type, shape or device, or its gradient is sparse."""
         grad = member.gradient.parameter.grad
         tensor = member.gradient.parameter if grad is None else grad
         return (
             tensor.dtype is self._dtype
             and tensor.shape == member.shape
-            and tensor.is_cpu
+            and tensor.device == self._device
             and tensor.layout is torch.strided
         )
 
-    def send_if_all_fit(self) -> None:
-        """For the hook that delivers the last member.
+    def send_if_all_fit(self, streams: Iterable[int]) -> None:
+        """For the hook that delivers the last member, with the streams that autograd has used.
 
         A model may have thousands of small tensors, so the loops here are `map`s, which run in C.
         """
@@ -86,8 +88,12 @@ class Bucket:
             fit = all(
                 g.stride() == m.strides and g.shape == m.shape for g, m in zip(grads, self.members)
             )
-        if fit and all(addresses) and all(map(_IS_CPU, grads)):
-            self._submit(self.members, grads, addresses, self._counts, grads)
+        if self._gpu is None:
+            fit = fit and all(map(_IS_CPU, grads))
+        else:
+            fit = fit and set(map(cuda.device_of, grads)) == {self._gpu}
+        if fit and all(addresses):
+            self._submit(self.members, grads, addresses, self._counts, grads, streams)
 
     def send(self, members: Sequence[Member]) -> None:
         """Sends members that some rank has a gradient for. This rank's missing ones are zero."""
@@ -110,7 +116,7 @@ class Bucket:
         in_place = grad is not None and grad.dtype is dtype and grad.stride() == member.strides
         if grad is not None and in_place and not grad.is_conj():
             return grad
-        buffer = torch.empty_strided(member.shape, member.strides, dtype=dtype, device="cpu")
+        buffer = torch.empty_strided(member.shape, member.strides, dtype=dtype, device=self._device)
         if grad is None:
             return buffer.zero_()
         self._staged.append((grad.detach(), buffer))
@@ -122,10 +128,16 @@ class Bucket:
         grads: list[torch.Tensor | None],
         addresses: list[int],
         counts: list[int],
-        owners: object,
+        owners: list[torch.Tensor],
+        streams: Iterable[int] = (),
     ) -> None:
+        place = None
+        if self._gpu is not None:
+            place = self._gpu, list({*streams, cuda.current_stream(self._gpu)})
+            # Aliases hold on to the memory even if a gradient is given other data.
+            owners = list(map(torch.Tensor.detach, owners))
         self.handle = self._engine.allreduce_bucket(
-            self._reduction.core, self._name, addresses, counts, owners
+            self._reduction.core, self._name, addresses, counts, place, owners
         )
         self._sent, self._grads = members, grads
         for member, grad in zip(members, grads):
@@ -147,6 +159,7 @@ class Bucket:
         assert self.handle is not None
         for grad, buffer in self._staged:
             grad.copy_(buffer)
+            cuda.note_use(buffer)
         for member, sent in zip(self._sent, self._grads):
             gradient = member.gradient
             gradient.reduced = None if gradient.fresh else sent

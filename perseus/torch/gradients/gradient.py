@@ -44,10 +44,13 @@ class Method:
         """With no compression."""
         return Formula(self.op, self.average, 1 / self.predivide, self.predivide)
 
-    def bucket_formula(self, settings: Settings) -> Formula:
+    def bucket_formula(self, settings: Settings, on_gpu: bool) -> Formula:
+        compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
+        if on_gpu and self.wire is None and "wire" not in settings.given:
+            compress = Compress.OUTSIDE_SHARED_MEMORY
         return dataclasses.replace(
             self.plain_formula(),
-            compress=_COMPRESS[settings.wire if self.wire is None else self.wire],
+            compress=compress,
             compression_scale=settings.gradient_scale,
             check_finite=settings.nan_check,
             is_gradient=True,

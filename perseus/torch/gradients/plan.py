@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import Optional
 
 import torch
 
 from perseus.job.startup import Job
-from perseus.torch import collectives, objects, tensors
+from perseus.torch import collectives, cuda, objects, tensors
 from perseus.torch.formula import MAXIMUM
 from perseus.torch.gradients.bucket import Bucket, Member
 from perseus.torch.gradients.gradient import Gradient, Method
@@ -19,11 +20,14 @@ _AUTOMATIC_BUCKETS = 8
 _SMALLEST_BUCKET = 1 << 20
 _LARGEST_BUCKET = 16 << 20
 
+_Kind = tuple[torch.dtype, Optional[int]]  # with the GPU
+
 
 @dataclasses.dataclass
 class Plan:
     buckets: list[Bucket] = dataclasses.field(default_factory=list)
     loose: list[tuple[Gradient, bool]] = dataclasses.field(default_factory=list)  # and if sparse
+    gpu: int | None = None  # if a bucket is on one
 
     def gradients(self) -> list[Gradient]:
         """In the order that all ranks share."""
@@ -47,7 +51,9 @@ def make_plan(
 ) -> tuple[Plan, set[Gradient]]:
     """All ranks call this together. Also returns the gradients that are fresh on any rank."""
     by_name = {gradient.name: gradient for gradient in gradients}
-    described = {name: _describe(each.parameter) for name, each in by_name.items()}
+    with objects.refusing_comparison(f"{label}.parameters"):
+        _claim_gpu(job, gradients)
+    described = {name: objects.describe(each.parameter) for name, each in by_name.items()}
     objects.require_same("the optimizer's parameters", described, f"{label}.parameters")
     facts = _pool_facts(label, [by_name[name] for name in sorted(by_name)])
 
@@ -63,7 +69,7 @@ def make_plan(
         gradient.bucket = None
         if not (known.fresh or known.trainable):
             continue
-        tensors.require_dense_host_tensor(gradient.parameter)
+        tensors.require_dense(gradient.parameter)
         if known.sparse or method.compressor:
             plan.loose.append((gradient, known.sparse and not known.dense))
         else:
@@ -71,14 +77,14 @@ def make_plan(
 
     total = sum(member.gradient.parameter.nbytes for member in members)
     limit = bucket_bytes(total, job.settings.bucket_count)
-    formula = method.bucket_formula(job.settings)
     # A gradient that never comes must not hold up a bucket of those that do.
     for seen in (True, False):
         alike = [member for member in members if facts[member.gradient.name].seen == seen]
-        for dtype, group in _fill_buckets(alike, limit):
+        for (dtype, gpu), group in _fill_buckets(alike, limit):
             name = f"{label}.bucket {len(plan.buckets)} ({group[0].gradient.name}, ...)"
-            reduction = formula.for_type(dtype)
+            reduction = method.bucket_formula(job.settings, gpu is not None).for_type(dtype)
             plan.buckets.append(Bucket(name, group, dtype, reduction, job.engine))
+            plan.gpu = plan.gpu if gpu is None else gpu
     return plan, {by_name[name] for name, known in facts.items() if known.fresh}
 
 
@@ -88,8 +94,15 @@ def bucket_bytes(total: int, bucket_count: int) -> float:
     return min(max(total / _AUTOMATIC_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
 
 
-def _describe(parameter: torch.Tensor) -> str:
-    return f"{objects.describe(parameter)} on the {parameter.device.type}"
+def _claim_gpu(job: Job, gradients: Sequence[Gradient]) -> None:
+    """Here an error reaches all ranks at once; in a hook it would leave the others waiting."""
+    in_use = [each for each in gradients if each.fresh or each.parameter.requires_grad]
+    for gpu, name in {cuda.device_of(each.parameter): each.name for each in in_use}.items():
+        try:
+            if gpu is not None:
+                job.engine.claim_gpu(gpu)
+        except ValueError as error:
+            raise ValueError(f"{name!r}: {error}") from None
 
 
 def _dense_strides(parameter: torch.Tensor) -> tuple[int, ...]:
@@ -113,17 +126,16 @@ def _pool_facts(label: str, gradients: Sequence[Gradient]) -> dict[str, _Facts]:
     return {gradient.name: _Facts(*row) for gradient, row in zip(gradients, table.tolist())}
 
 
-def _fill_buckets(
-    members: Sequence[Member], limit: float
-) -> Iterator[tuple[torch.dtype, list[Member]]]:
-    """A bucket has one type, and closes with the tensor that takes it to the limit."""
-    filling: dict[torch.dtype, list[Member]] = {}
-    sizes: dict[torch.dtype, int] = {}
+def _fill_buckets(members: Sequence[Member], limit: float) -> Iterator[tuple[_Kind, list[Member]]]:
+    """A bucket has one kind, and closes with the tensor that takes it to the limit."""
+    filling: dict[_Kind, list[Member]] = {}
+    sizes: dict[_Kind, int] = {}
     for member in members:
-        dtype = member.gradient.parameter.dtype
-        filling.setdefault(dtype, []).append(member)
-        sizes[dtype] = sizes.get(dtype, 0) + member.gradient.parameter.nbytes
-        if sizes[dtype] >= limit:
-            del sizes[dtype]
-            yield dtype, filling.pop(dtype)
+        parameter = member.gradient.parameter
+        kind = parameter.dtype, cuda.device_of(parameter)
+        filling.setdefault(kind, []).append(member)
+        sizes[kind] = sizes.get(kind, 0) + parameter.nbytes
+        if sizes[kind] >= limit:
+            del sizes[kind]
+            yield kind, filling.pop(kind)
     yield from filling.items()

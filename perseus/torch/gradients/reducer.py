@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -48,6 +49,8 @@ class Reducer:
         self._passes = 0  # since the last round
         self._pass_number = 0
         self._arrivals = Arrivals(self._on_arrivals)
+        # Autograd has a thread for each device, and a model may be partly on the host.
+        self._hook_lock = threading.RLock()
         self._arrival_count = 0
         self._sending = False
         self._incomplete: list[Bucket] = []  # those that this pass may still send
@@ -131,6 +134,10 @@ class Reducer:
 
     def _on_arrivals(self) -> None:
         """At the first gradient of a pass, and whenever a bucket can have become complete."""
+        with self._hook_lock:
+            self._send_complete_buckets()
+
+    def _send_complete_buckets(self) -> None:
         if self._end_of_pass() is None:
             self._begin_pass()
         self._accept_arrivals()
@@ -139,7 +146,7 @@ class Reducer:
             if bucket.missing > 0:
                 incomplete.append(bucket)
             elif bucket.handle is None:
-                bucket.send_if_all_fit()
+                bucket.send_if_all_fit(self._arrivals.streams)
         self._incomplete = incomplete
         self._arrivals.fall_due_at(min((each.missing for each in incomplete), default=NEVER))
 
@@ -150,6 +157,7 @@ class Reducer:
         self._sending = rounds is not None and self._passes >= self.passes_per_step
         self._witness = None
         self._incomplete = rounds.plan.buckets if rounds and self._sending else []
+        self._arrivals.watch_streams(rounds.plan.gpu if rounds else None)
         for bucket in self._incomplete:
             bucket.missing = len(bucket.members)
         callback = functools.partial(self._end_pass)

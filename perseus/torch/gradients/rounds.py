@@ -52,8 +52,9 @@ class Rounds:
         """
         ballot = self._fill_ballot(gradients, at_step=patience is None)
         address, count = ballot.ctypes.data, len(ballot)
+        name = f"{self._label}.vote"
         handle = self.job.engine.allreduce(
-            self._vote, f"{self._label}.vote", (count,), address, address, count, ballot, False
+            self._vote, name, (count,), address, address, count, None, ballot, False
         )
         if not (handle.wait(True, patience.seconds) if patience else handle.wait()):
             self.settle()

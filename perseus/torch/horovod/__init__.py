@@ -13,6 +13,7 @@ from perseus.torch.horovod.basics import (
     shutdown,
     size,
 )
+from perseus.torch.horovod.capabilities import cuda_built, nccl_built
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.functions import (
     allgather_object,
@@ -66,11 +67,13 @@ __all__ = [
     "broadcast_parameters",
     "cross_rank",
     "cross_size",
+    "cuda_built",
     "global_process_set",
     "init",
     "is_initialized",
     "local_rank",
     "local_size",
+    "nccl_built",
     "poll",
     "rank",
     "shutdown",

@@ -97,6 +97,7 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
 
     # Not load_state_dict(): it would cast the state to the parameters' types, on some ranks only.
     index_of = {id(parameter): index for index, parameter in enumerate(parameters)}
+    own_gpu = next((parameter.device for parameter in parameters if parameter.is_cuda), "cuda")
     transferred: dict[int, torch.Tensor] = {}
 
     def leave_out(value: Any) -> Any:
@@ -106,14 +107,15 @@ def broadcast_optimizer_state(optimizer: Any, root_rank: int, model: Any = None)
         if type(value) is not torch.Tensor or value.layout is not torch.strided:
             return None
         transferred[id(value)] = value
-        return id(value), value.shape, value.dtype, value.stride()
+        return id(value), value.shape, value.dtype, value.stride(), value.is_cuda
 
     def put_back(reference: Any) -> torch.Tensor:
         if isinstance(reference, int):
             return parameters[reference]  # type: ignore[no-any-return]
-        key, shape, dtype, strides = reference
+        key, shape, dtype, strides, is_cuda = reference
         if key not in transferred:
-            transferred[key] = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+            device = own_gpu if is_cuda else "cpu"
+            transferred[key] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return transferred[key]
 
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "collectives/lane.h"
+#include "gpu/device.h"
+#include "gpu/options.h"
+#include "support/health.h"
+
+namespace perseus {
+
+// This rank's NCCL communicators. One thread launches on them; any thread may abort them.
+class Communicators {
+ public:
+  // In two levels only lane 0 has kEveryone, which broadcasts and gathers use.
+  enum Group { kEveryone, kThisHost, kAcrossHosts, kGroupCount };
+
+  // All ranks call this together. It throws if the job fails meanwhile, or after `limit`.
+  static std::shared_ptr<Communicators> connect(Lane& lane, const Topology& topology,
+                                                std::shared_ptr<Device> device, nccl::Api api,
+                                                const Route& route, int lanes, Duration limit,
+                                                const Health& health);
+
+  Communicators(std::shared_ptr<Device> device, nccl::Api api, int lanes)
+      : device_(std::move(device)), api_(api), by_lane_(lanes) {}
+  ~Communicators() { abort(); }
+
+  bool has(int lane, Group group) const { return by_lane_[lane][group]; }
+
+  // Calls `enqueue(api, communicator)`, which returns NCCL's result.
+  template <typename Enqueue>
+  void launch(int lane, Group group, Enqueue enqueue) {
+    require_alive();
+    const nccl::Comm comm = by_lane_[lane][group];
+    settle(comm, enqueue(api_, comm), "in a collective");
+  }
+
+  // Launches `enqueue(api, communicator, index)` for each index, as one.
+  template <typename Enqueue>
+  void launch_group(int lane, Group group, int count, Enqueue enqueue) {
+    launch(lane, group, [&](const nccl::Api& api, nccl::Comm comm) {
+      int result = api.start_group();
+      if (result != nccl::kSuccess) return result;
+      const auto is_good = [&] { return result == nccl::kSuccess || result == nccl::kInProgress; };
+      for (int index = 0; index < count && is_good(); ++index) result = enqueue(api, comm, index);
+      const int ending = api.end_group();
+      return is_good() ? ending : result;
+    });
+  }
+
+  // Throws if a collective of this lane has failed.
+  void check(int lane);
+
+  // Ends the collectives that are running, and frees everything. Unlike ncclCommDestroy it waits
+  // for no other rank, so it serves an orderly end too.
+  void abort();
+
+ private:
+  struct Membership;
+  static std::vector<Membership> memberships(const Topology&, const Route&, int lanes);
+  static void share_ids(std::vector<Membership>&, Lane&, const nccl::Api&);
+  void join(const Membership& membership, nccl::Config config);
+
+  void require_alive() const;
+  int state_of(nccl::Comm comm);
+  void settle(nccl::Comm comm, int result, const char* during);
+
+  const std::shared_ptr<Device> device_;
+  const nccl::Api api_;
+  std::vector<std::array<nccl::Comm, kGroupCount>> by_lane_;
+  std::mutex abort_mutex_;
+  std::atomic<bool> aborted_{false};
+};
+
+}  // namespace perseus

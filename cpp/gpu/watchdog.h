@@ -1,0 +1,37 @@
+#pragma once
+
+#include "gpu/launcher.h"
+
+namespace perseus {
+
+// Watches the Launcher from a thread of its own, since a call into NCCL can block.
+//
+// A collective that waits for a rank whose GPU is busy is not overdue, and only that rank can tell.
+// So a rank that has waited for the timeout reports a stall, and all ranks compare their verdicts.
+class Watchdog {
+ public:
+  enum Verdict : uint64_t { kActive, kIdle, kStalled };
+
+  Watchdog(Launcher& launcher, Duration timeout, Duration abort_limit, const Health& health,
+           const GpuHooks& hooks);
+  ~Watchdog();
+
+  Verdict verdict() const { return verdict_.load(); }
+  void wake() { bell_.ring(); }
+
+ private:
+  void watch();
+  void see_failure_through();
+
+  Launcher& launcher_;
+  const Duration timeout_;
+  const Duration abort_limit_;
+  const Health& health_;
+  const GpuHooks& hooks_;
+  std::atomic<Verdict> verdict_{kActive};
+  std::atomic<bool> stopping_{false};
+  Bell bell_;
+  std::thread thread_;
+};
+
+}  // namespace perseus

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <future>
+#include <string>
+
+#include "support/bell.h"
+#include "support/threads.h"
+
+namespace perseus {
+
+// Ends the process unless it is destroyed in time. For calls that cannot be interrupted.
+class LastResort {
+ public:
+  LastResort(Duration limit, std::string last_words)
+      : thread_(start_thread("perseus-resort", [limit, words = std::move(last_words),
+                                                over = over_.get_future().share()] {
+          if (over.wait_for(limit) == std::future_status::ready) return;
+          std::fprintf(stderr, "perseus: %s\n", words.c_str());
+          _exit(1);
+        })) {}
+
+  ~LastResort() {
+    over_.set_value();
+    thread_.join();
+  }
+
+ private:
+  std::promise<void> over_;
+  std::thread thread_;
+};
+
+}  // namespace perseus

@@ -1,0 +1,34 @@
+"""All that Perseus asks of torch.cuda. The tests replace these to run without a GPU."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+def device_of(tensor: torch.Tensor) -> int | None:
+    """None for a tensor that is on no GPU."""
+    return tensor.get_device() if tensor.is_cuda else None
+
+
+def current_stream(device: int) -> int:
+    """The handle of the stream that this thread's work on the device goes to."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def current_stream_for_later(device: int) -> AbstractContextManager[Any]:
+    """Lets another thread allocate as this one would now."""
+    return torch.cuda.stream(torch.cuda.current_stream(device))
+
+
+def note_use(tensor: torch.Tensor) -> None:
+    """Keeps the memory from being reused until the current stream is through with it."""
+    if tensor.is_cuda:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+def has_gpu() -> bool:
+    """Without initialising CUDA, which a later fork or CUDA_VISIBLE_DEVICES would mind."""
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
