@@ -5,12 +5,14 @@ import os
 
 import pytest
 
+from support import gpu
 from support.hosts import Network
 from support.jobs import CONFORMANCE, Pools
 
+collect_ignore = ["test_gpu_stand_in.py" if gpu.IS_REAL else "test_gpu_streams.py"]
 # Horovod does not build on current torch, so only the oldest environment can have it.
 if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")):
-    collect_ignore = ["test_against_horovod.py"]
+    collect_ignore.append("test_against_horovod.py")
 
 
 @pytest.fixture(scope="session")
@@ -36,6 +38,11 @@ def job(pools, kind_of_job):
     """A running job of each kind in turn."""
     shape, variables = kind_of_job
     return pools[shape].configure(**variables)
+
+
+def pytest_itemcollected(item):
+    if "GPU" in item.name:
+        item.add_marker(pytest.mark.gpu)
 
 
 @pytest.hookimpl(trylast=True)

@@ -12,8 +12,10 @@ from support.jobs import CONFORMANCE
 from support.pool import on_every_rank
 from support.training import OneOfTheRanks, sgd, train
 
+KINDS = ["3 ranks, 12 lanes", "Gloo, two levels", "MPI, two levels", "GPU, NCCL, 3 ranks, 12 lanes"]
 
-@pytest.fixture(params=["3 ranks, 12 lanes", "Gloo, two levels", "MPI, two levels"])
+
+@pytest.fixture(params=KINDS)
 def job(pools, request):
     shape, variables = CONFORMANCE[request.param]
     job = pools[shape].configure(**variables)

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from support import gpu
 from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
 from support.pool import on_every_rank
 from support.training import OneOfTheRanks, loss_of, network, sgd, train
@@ -13,12 +14,20 @@ KINDS = {
     "one host, FP16": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "hosts": (GLOO_HOSTS, {}),
     "hosts, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0", "PERSEUS_ALLREDUCE_DTYPE": "1"}),
+    "GPU, NCCL, FP16": (THREE_RANKS, gpu.variables(seed=7)),
+    "GPU, NCCL, FP32": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "1", **gpu.variables(lazy=1)}),
+    "GPU, CPU-Reduce": (THREE_RANKS, gpu.variables(nccl=False)),
 }
 
 
-@pytest.fixture(params=KINDS)
-def job(pools, request):
-    shape, variables = KINDS[request.param]
+@pytest.fixture(scope="module", params=KINDS)
+def kind_of_job(request):
+    return KINDS[request.param]
+
+
+@pytest.fixture
+def job(pools, kind_of_job):
+    shape, variables = kind_of_job
     return pools[shape].configure(PERSEUS_ALLREDUCE_NANCHECK="1", **variables)
 
 
@@ -67,7 +76,7 @@ def test_a_step_that_the_loss_scaler_skips_does_not_raise():
     model = network()
     optimizer = OneOfTheRanks().wrap(sgd(model), model)
     has_cpu_scaler = hasattr(torch.amp, "GradScaler")
-    scaler = torch.amp.GradScaler("cpu") if has_cpu_scaler else None
+    scaler = torch.amp.GradScaler(model[0].bias.device.type) if has_cpu_scaler else None
     for step in range(3):
         before = flat_weights(model)
         with spoil_on_last_rank(model[0].bias, float("inf") if step == 1 else 0):

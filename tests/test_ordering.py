@@ -72,9 +72,11 @@ def test_a_name_may_be_reused_with_another_shape():
 
 @on_every_rank
 def test_threads_may_call_at_once():
+    device = torch.empty(0).device  # the default is each thread's own
+
     def reduce(thread):
         for step in range(25):
-            own = torch.full((thread * 9000 + 1,), float(step + hvd.rank()))
+            own = torch.full((thread * 9000 + 1,), float(step + hvd.rank()), device=device)
             result = hvd.allreduce(own, name=f"thread {thread}")
             assert_rounded(result, np.full(len(own), step + (hvd.size() - 1) / 2))
 

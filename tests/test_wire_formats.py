@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import perseus.torch.horovod as hvd
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support import gpu
+from support.jobs import FOUR_RANKS, GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
 from support.reference import all_values, assert_rounded, bits, values, widened
 
 FP16_EPSILON = 2.0**-10
@@ -18,13 +19,18 @@ COMPRESSING = {
     "Gloo, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
     "MPI, everywhere": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "MPI, mixed": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2"}),
+    "GPU, NCCL, unset": (THREE_RANKS, gpu.variables(seed=5)),
+    "GPU, NCCL, mixed on uneven hosts": (
+        FOUR_RANKS,
+        {"PERSEUS_ALLREDUCE_DTYPE": "2", **gpu.variables(hosts=[0, 1, 1, 1], seed=6, lazy=1)},
+    ),
+    "GPU, CPU-Reduce": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0", **gpu.variables(False)}),
 }
 
 
-@pytest.fixture(params=COMPRESSING)
-def job(pools, request):
-    shape, variables = COMPRESSING[request.param]
-    return pools[shape].configure(**variables)
+@pytest.fixture(scope="module", params=COMPRESSING)
+def kind_of_job(request):
+    return COMPRESSING[request.param]
 
 
 def reduced(*own_gradients, **options):
@@ -97,7 +103,8 @@ def test_plain_allreduces_and_other_types_are_never_compressed(job):
 
 
 @pytest.mark.parametrize("scale", ["", "1", "1e6"])
-def test_the_scale_keeps_small_gradients(pools, scale):
+@pytest.mark.parametrize("place", [{}, gpu.variables()], ids=["host", "GPU, NCCL"])
+def test_the_scale_keeps_small_gradients(pools, scale, place):
     def reduce():
         factor = np.float32(scale or 10)
         everyone = (all_values(2, (999,)) * 1e-7).astype(np.float32)
@@ -107,7 +114,7 @@ def test_the_scale_keeps_small_gradients(pools, scale):
         np.testing.assert_allclose(found, expected, FP16_EPSILON)
 
     variables = {"PERSEUS_ALLREDUCE_DTYPE": "0", "PERSEUS_ALLREDUCE_GRADIENT_SCALE": scale}
-    pools[TWO_RANKS].configure(**variables).run(reduce)
+    pools[TWO_RANKS].configure(**variables, **place).run(reduce)
 
 
 def test_compression_argument_overrides_the_variable(pools):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from support import launchers
+from support import gpu, launchers
 from support.pool import Pool
 
 
@@ -21,22 +21,41 @@ ONE_RANK = Shape(launchers.alone, (0,))
 TWO_RANKS = Shape(launchers.perseusrun, (0, 0))
 THREE_RANKS = Shape(launchers.perseusrun, (0, 0, 0))
 MPI_RANKS = Shape(launchers.mpirun, (0, 0, 0, 0))
+# A machine with a GPU need not have mpirun.
+FOUR_RANKS = Shape(launchers.perseusrun, (0, 0, 0, 0)) if gpu.IS_REAL else MPI_RANKS
 GLOO_HOSTS = Shape(launchers.gloo_on_hosts, (0, 1, 0, 2))
 MPI_HOSTS = Shape(launchers.mpirun_on_hosts, (0, 0, 1, 1, 1))
 
 # Gradients are uncompressed throughout, so that results can be held to tight bounds.
 _EXACT = {"PERSEUS_ALLREDUCE_DTYPE": "1"}
 _FLAT = {**_EXACT, "PERSEUS_ALLREDUCE_MODE": "0"}
+_TWO_LEVELS = {**_EXACT, "PERSEUS_ALLREDUCE_MODE": "1"}
+_LANES = "PERSEUS_ALLREDUCE_STREAMS"
+
+# A test whose id has "GPU" in it gets the mark `gpu`.
+GPU_KINDS = {
+    "GPU, NCCL, 2 ranks": (TWO_RANKS, {**_EXACT, **gpu.variables(seed=1)}),
+    "GPU, NCCL, 3 ranks, 12 lanes": (
+        THREE_RANKS,
+        {**_EXACT, **gpu.variables(seed=2, lazy=1, collective_slots=1), _LANES: "12"},
+    ),
+    "GPU, NCCL, 4 ranks, two levels, 1 lane": (
+        FOUR_RANKS,
+        {**_TWO_LEVELS, **gpu.variables(hosts=[0, 0, 1, 1], seed=3), _LANES: "1"},
+    ),
+    "GPU, CPU-Reduce, 2 ranks": (TWO_RANKS, gpu.variables(nccl=False, seed=4, lazy=1)),
+}
 
 CONFORMANCE = {
     "1 rank": (ONE_RANK, {}),
     "2 ranks": (TWO_RANKS, {}),
-    "3 ranks, 12 lanes": (THREE_RANKS, {"PERSEUS_ALLREDUCE_STREAMS": "12"}),
-    "4 ranks, mpirun, 1 lane": (MPI_RANKS, {"PERSEUS_ALLREDUCE_STREAMS": "1"}),
+    "3 ranks, 12 lanes": (THREE_RANKS, {_LANES: "12"}),
+    "4 ranks, mpirun, 1 lane": (MPI_RANKS, {_LANES: "1"}),
     "Gloo, two levels": (GLOO_HOSTS, _EXACT),
     "Gloo, flat": (GLOO_HOSTS, _FLAT),
     "MPI, two levels": (MPI_HOSTS, _EXACT),
     "MPI, flat": (MPI_HOSTS, _FLAT),
+    **GPU_KINDS,
 }
 
 

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection, wait
 import cloudpickle
 import pytest
 
+from support import gpu
 from support.processes import TESTS, Processes, is_running
 
 _START_SECONDS = 120
@@ -25,8 +26,14 @@ def _restart(variables):
     import perseus.torch.horovod as hvd
 
     hvd.shutdown()
+    gpu.undo()
+    wish = variables.get("TEST_GPU")
+    if wish:
+        gpu.pretend_hosts(wish)
     with environment(variables):
         hvd.init()
+    if wish:
+        gpu.use(wish, hvd.rank(), hvd.size())
     return hvd.rank()
 
 
@@ -74,6 +81,8 @@ class Pool:
 
     def configure(self, **variables):
         """Has the ranks in a job with these variables. Returns the pool."""
+        if "TEST_GPU" in variables:
+            gpu.require()
         if variables != self._variables:
             ranks = self.run(_restart, variables)
             assert sorted(ranks) == list(range(self.size))

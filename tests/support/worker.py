@@ -9,6 +9,8 @@ from multiprocessing.connection import Client
 
 import cloudpickle
 
+from support import gpu
+
 
 def serve(address):
     pool = Client(address)
@@ -18,6 +20,7 @@ def serve(address):
             request = pool.recv_bytes()
             try:
                 reply = cloudpickle.dumps((None, cloudpickle.loads(request)()))
+                gpu.require_no_violations()
             except BaseException:  # pytest's own failures are no Exceptions
                 reply = cloudpickle.dumps((traceback.format_exc(), None))
             pool.send_bytes(reply)

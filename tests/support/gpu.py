@@ -1,0 +1,141 @@
+"""Puts a rank's tensors on a GPU: a real one for scripts/gpu-check, or else the stand-in.
+
+With the stand-in, torch's CPU tensors count as device memory. The tests are the same either way.
+"""
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+from unittest import mock
+
+import pytest
+import torch
+
+from perseus.job.inside_host import HostLinks
+from perseus.torch import cuda
+from support.processes import ROOT
+
+IS_REAL = bool(os.environ.get("TEST_REAL_GPU"))
+STAND_IN = ROOT / "build/stand-in"
+
+# With these NCCL takes ranks on one GPU for different hosts. NVIDIA does not support that.
+_AS_IF_ON_HOSTS = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "NCCL_MAX_CTAS": "2",
+}
+
+_changes = contextlib.ExitStack()
+_host_types = set()
+
+
+def variables(nccl=True, hosts=None, **stand_in_options):
+    """For `Pool.configure`. Without `nccl` the ranks share a GPU. `hosts` are pretended."""
+    return {
+        "TEST_GPU": json.dumps({"nccl": nccl, "hosts": hosts, "options": stand_in_options}),
+        **({"PERSEUS_GPU_TRANSPORT": "nccl"} if nccl else {}),
+        **({"PERSEUS_GLOO_NETWORK_INTERFACE": "lo"} if hosts else {}),
+    }
+
+
+def require():
+    if not (IS_REAL or (STAND_IN / "libnccl.so.2").exists()):
+        pytest.skip("the stand-in for CUDA has not been built; scripts/test does that")
+
+
+def undo():
+    """On a rank, between two jobs."""
+    _changes.close()
+
+
+def pretend_hosts(wish):
+    """On a rank, before its job starts."""
+    hosts = json.loads(wish)["hosts"]
+    if not hosts:
+        return
+    find_leader = HostLinks.find_leader
+
+    def among_own_host(links, names):
+        own = hosts[links._rank]
+        return find_leader(links, [n if h == own else "nobody" for n, h in zip(names, hosts)])
+
+    _patch(HostLinks, find_leader=among_own_host)
+
+
+def use(wish, rank, size):
+    """On a rank, after its job has started, as scripts choose their GPU."""
+    wish = json.loads(wish)
+    _changes.enter_context(mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo"))
+    if IS_REAL:
+        _use_real_gpu(rank if wish["nccl"] else 0, size)
+    else:
+        _use_stand_in(rank if wish["nccl"] else 0, wish["options"])
+
+
+def _patch(owner, **members):
+    for name, value in members.items():
+        _changes.enter_context(mock.patch.object(owner, name, value))
+
+
+def _use_real_gpu(device, size):
+    if torch.cuda.device_count() < size:
+        os.environ.update(_AS_IF_ON_HOSTS, NCCL_HOSTID=f"perseus-{device}")
+    torch.cuda.set_device(device % torch.cuda.device_count())
+    torch.backends.cudnn.allow_tf32 = False
+    _changes.enter_context(torch.device("cuda"))
+    from_numpy, numpy = torch.from_numpy, torch.Tensor.numpy
+    _patch(torch, from_numpy=lambda array: from_numpy(array).cuda())
+    _patch(torch.Tensor, numpy=lambda tensor: numpy(tensor.cpu()))
+
+
+@functools.cache
+def stand_in():
+    """See cpp/tests/stand_in/stand_in.h. Once loaded, it is what the core finds by name."""
+    driver = ctypes.CDLL(str(STAND_IN / "libcuda.so.1"))
+    ctypes.CDLL(str(STAND_IN / "libnccl.so.2"))
+    driver.stand_in_set.argtypes = [ctypes.c_int, ctypes.c_char_p, ctypes.c_long]
+    driver.stand_in_count.restype = ctypes.c_long
+    driver.stand_in_take_violations.restype = ctypes.c_char_p
+    return driver
+
+
+def set_stand_in(**options):
+    for name, value in options.items():
+        stand_in().stand_in_set(-1, name.encode(), value)
+
+
+def count(counter):
+    return stand_in().stand_in_count(-1, counter.encode())
+
+
+def _use_stand_in(device, options):
+    stand_in().stand_in_reset()
+    set_stand_in(foreign_memory=1, **options)
+    _patch(
+        cuda,
+        device_of=lambda tensor: None if tensor.dtype in _host_types else device,
+        current_stream=lambda device: 0,
+        current_stream_for_later=lambda device: contextlib.nullcontext(),
+        has_gpu=lambda: True,
+    )
+
+
+def require_no_violations():
+    if stand_in.cache_info().currsize:
+        violations = stand_in().stand_in_take_violations()
+        assert not violations, violations.decode()
+
+
+@contextlib.contextmanager
+def float64_on_host():
+    """Yields what moves a tensor or a module there. To the stand-in only the type can tell."""
+    _host_types.add(torch.float64)
+    try:
+        yield lambda movable: movable.to("cpu", torch.float64)
+    finally:
+        _host_types.clear()
