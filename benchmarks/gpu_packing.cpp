@@ -1,0 +1,126 @@
+// Times the pack and unpack kernels beside a device-to-device copy. scripts/gpu-check builds it.
+//
+// Bandwidth counts bytes read and written. Each figure is the median of 9 runs, in which the work
+// goes round 1 GiB of random tensors, so that neither side is served by the cache. The copy moves
+// the bytes of the same tensors, as one block.
+
+#include <algorithm>
+#include <cstdio>
+#include <functional>
+#include <random>
+
+#include "gpu/packer.h"
+#include "support/bell.h"
+
+namespace perseus {
+namespace {
+
+constexpr size_t kPoolBytes = size_t{1} << 30;
+constexpr size_t kRuns = 9;
+constexpr double kGoal = 0.8;
+
+struct Bucket {
+  const char* name;
+  size_t bytes;
+  size_t tensors;
+};
+
+class Bench {
+ public:
+  // Returns whether the goal is met.
+  bool report(const Bucket& bucket, DType wire_type) {
+    const size_t turns = kPoolBytes / bucket.bytes;
+    const size_t count = bucket.bytes / sizeof(float) / bucket.tensors;
+    const Wire wire{wire_type};
+    std::vector<Packer> packers;
+    for (size_t turn = 0; turn < turns; ++turn) {
+      std::vector<Segment> segments;
+      for (size_t i = 0; i < bucket.tensors; ++i) {
+        std::byte* const data = tensors_.get() + turn * bucket.bytes + i * count * sizeof(float);
+        segments.push_back({data, data, count});
+      }
+      Payload payload;
+      for (Segment& segment : segments) payload.add(segment);
+      packers.emplace_back(*device_, module_)
+          .load(cut_into_pieces(payload, bucket.bytes).at(0), DType::Float32, wire, true, stream());
+    }
+    const auto buffer = [&](size_t turn) { return buffers_.get() + turn * bucket.bytes; };
+    const double moved = bucket.bytes + bucket.bytes / sizeof(float) * wire.width();
+    const double scale = wire_type == DType::Float32 ? 1 : 10;
+
+    fill_at_random();
+    const double copy =
+        2 * bucket.bytes / seconds_each(turns, [&](size_t turn) {
+          device_->driver.copy(cuda::address_of(buffer(turn)),
+                               cuda::address_of(tensors_.get() + turn * bucket.bytes), bucket.bytes,
+                               stream());
+        });
+    const double pack = moved / seconds_each(turns, [&](size_t turn) {
+                          packers[turn].pack(buffer(turn), wire, {scale}, stream());
+                        });
+    const double unpack = moved / seconds_each(turns, [&](size_t turn) {
+                            packers[turn].unpack(buffer(turn), wire, {1, 3 * scale}, stream());
+                          });
+    std::printf("| %s | %s | %.0f | %.0f (%.0f%%) | %.0f (%.0f%%) |\n", bucket.name,
+                wire_type == DType::Float32 ? "FP32" : "FP16", copy / 1e9, pack / 1e9,
+                100 * pack / copy, unpack / 1e9, 100 * unpack / copy);
+    return std::min(pack, unpack) >= kGoal * copy;
+  }
+
+ private:
+  cuda::Stream stream() const { return stream_.get(); }
+
+  void fill_at_random() {
+    constexpr size_t kBlock = kPoolBytes / 256;
+    std::mt19937 dice(0);
+    std::normal_distribution<float> normal;
+    std::vector<float> random(kBlock / sizeof(float));
+    for (float& value : random) value = normal(dice);
+    for (size_t at = 0; at < kPoolBytes; at += kBlock) {
+      device_->driver.upload(cuda::address_of(tensors_.get() + at), random.data(), kBlock,
+                             stream());
+    }
+  }
+
+  double seconds_each(size_t turns, const std::function<void(size_t)>& work) {
+    constexpr size_t kLaps = 8;
+    std::vector<double> times;
+    for (size_t run = 0; run < kRuns; ++run) {
+      device_->drain(stream());
+      const auto start = Clock::now();
+      for (size_t turn = 0; turn < kLaps * turns; ++turn) work(turn % turns);
+      for (const Mark end = device_->mark(stream()); !device_->has_passed(end);) {
+      }
+      times.push_back(to_seconds(Clock::now() - start) / (kLaps * turns));
+    }
+    std::sort(times.begin(), times.end());
+    return times[kRuns / 2];
+  }
+
+  const std::shared_ptr<Device> device_ = std::make_shared<Device>(0);
+  const Device::Scope scope_{*device_};
+  const KernelModule module_{*device_};
+  const OwnedStream stream_ = device_->new_stream();
+  const Memory tensors_ = device_->allocate(kPoolBytes);
+  const Memory buffers_ = device_->allocate(kPoolBytes);
+};
+
+}  // namespace
+}  // namespace perseus
+
+int main() {
+  using namespace perseus;
+  constexpr size_t kMiB = 1 << 20;
+  const Bucket buckets[] = {{"64 MiB, 1 tensor", 64 * kMiB, 1},
+                            {"64 MiB, 256 tensors", 64 * kMiB, 256},
+                            {"16 MiB, 16 tensors", 16 * kMiB, 16},
+                            {"16 MiB, 1024 tensors", 16 * kMiB, 1024}};
+  Bench bench;
+  bool is_met = true;
+  std::puts("| FP32 bucket | wire | copy, GB/s | pack | unpack |\n|---|---|---|---|---|");
+  for (const Bucket& bucket : buckets) {
+    for (DType wire : {DType::Float16, DType::Float32}) is_met &= bench.report(bucket, wire);
+  }
+  std::printf("Goal, %.0f%% of the copy in every row: %s\n", 100 * kGoal,
+              is_met ? "met" : "MISSED");
+}
