@@ -22,19 +22,22 @@ list(FILTER core_sources EXCLUDE REGEX "/(bindings|tests)/[^/]*$")
 file(GLOB harness_sources CONFIGURE_DEPENDS harness/*.cpp)
 file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp)
+file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cpp)
 
 # Each folder is compiled as one unit, which saves parsing the same headers again and again.
 set(CMAKE_UNITY_BUILD ON)
-foreach(source ${core_sources} ${harness_sources} ${kernel_sources} ${engine_sources})
+foreach(source ${core_sources} ${harness_sources} ${kernel_sources} ${engine_sources} ${gpu_sources})
   get_filename_component(folder ${source} DIRECTORY)
   get_filename_component(folder ${folder} NAME)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
 endforeach()
+set_source_files_properties(${root}/gpu/ptx.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                            OBJECT_DEPENDS ${root}/gpu/kernels.ptx)
 
 add_library(core ${core_sources})
 target_include_directories(core PUBLIC ${root})
 target_compile_options(core PUBLIC -Wall -Wextra -Werror -ffp-contract=off)
-target_link_libraries(core PUBLIC Threads::Threads)
+target_link_libraries(core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(harness ${harness_sources})
 target_link_libraries(harness PUBLIC core GTest::gtest)
@@ -46,3 +49,13 @@ target_compile_options(engine_tests PRIVATE -O0)
 target_link_libraries(kernel_tests harness)
 target_link_libraries(engine_tests harness)
 set_target_properties(core harness kernel_tests engine_tests PROPERTIES UNITY_BUILD_MODE GROUP)
+
+if(NVIDIA_ROOT)
+  add_subdirectory(stand_in)
+  add_executable(gpu_tests ${gpu_sources})
+  target_compile_options(gpu_tests PRIVATE -O0)
+  # The core finds NCCL by its name, so it must be loaded though no test calls it.
+  target_link_options(gpu_tests PRIVATE LINKER:--no-as-needed)
+  target_link_libraries(gpu_tests harness stand_in_nccl)
+  set_target_properties(gpu_tests PROPERTIES UNITY_BUILD_MODE GROUP)
+endif()

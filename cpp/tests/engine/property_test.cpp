@@ -1,7 +1,5 @@
 // Random jobs with random work. A seed fixes everything but the timing of the threads, and is the
-// end of its test's name. PERSEUS_TEST_SEEDS sets how many seeds there are.
-
-#include <cstdlib>
+// end of its test's name.
 
 #include "tests/harness/requests.h"
 #include "tests/harness/sample.h"
@@ -11,11 +9,6 @@ namespace {
 
 constexpr int kRounds = 3;
 constexpr size_t kSamplesInRound = 16;
-
-int seed_count() {
-  const char* const count = std::getenv("PERSEUS_TEST_SEEDS");
-  return count ? std::atoi(count) : 40;
-}
 
 // Hosts are uneven, and their ranks need not be adjacent.
 Plan random_plan(Dice& dice) {

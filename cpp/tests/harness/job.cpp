@@ -57,7 +57,7 @@ Topology Job::topology_of(int rank) const {
 
 Options Job::options_of(int rank) const {
   const int cores = plan_.cores[std::min<size_t>(rank, plan_.cores.size() - 1)];
-  return {plan_.lanes, plan_.two_level, plan_.fusion_bytes, plan_.timeout, cores};
+  return {plan_.lanes, plan_.two_level, plan_.fusion_bytes, plan_.timeout, cores, plan_.gpu};
 }
 
 // One mapping for all ranks, since ThreadSanitizer tells memory apart by its address.

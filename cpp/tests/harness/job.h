@@ -21,6 +21,7 @@ struct Plan {
   bool least_buffers = false;  // for the transports, so that short tensors travel in many pieces
   int puppet = -1;             // a rank that has no engine: the test acts for it
   Network::Quirks quirks = {};
+  GpuOptions gpu = {};
 };
 
 inline void PrintTo(const Plan& plan, std::ostream* out) { *out << plan.name; }

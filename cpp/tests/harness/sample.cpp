@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -39,6 +40,11 @@ testing::AssertionResult same_elements(DType type, const Bytes& actual, const By
 }
 
 }  // namespace
+
+int seed_count() {
+  const char* const count = std::getenv("PERSEUS_TEST_SEEDS");
+  return count ? std::atoi(count) : 40;
+}
 
 Bytes Pattern::encode(DType type, size_t count) const {
   const Bytes tile = reference::encode(type, cycle);
@@ -97,7 +103,8 @@ void Sample::choose_reduction(Dice& dice) {
     request_.postscale = dice.pick({0.25, 1.0, 3.0});
   }
   if (dice.one_in(2)) {
-    request_.compress = dice.pick({Compress::BetweenHosts, Compress::Everywhere});
+    request_.compress =
+        dice.pick({Compress::BetweenHosts, Compress::Everywhere, Compress::OutsideSharedMemory});
     request_.compression_scale = dice.pick({1.0, 64.0});
   }
 }

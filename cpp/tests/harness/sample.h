@@ -10,6 +10,9 @@
 
 namespace perseus {
 
+// How many random jobs a property test runs: PERSEUS_TEST_SEEDS.
+int seed_count();
+
 // Unlike the standard distributions, this gives one sequence for a seed with every library.
 class Dice {
  public:

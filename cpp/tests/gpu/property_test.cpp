@@ -1,0 +1,123 @@
+// The host's random operations, on random GPU jobs. Inputs arrive late on the caller's stream, and
+// a tensor is read and freed the moment that its operation is done.
+
+#include "tests/gpu/fixture.h"
+
+namespace perseus {
+namespace {
+
+constexpr int kRounds = 2;
+constexpr size_t kSamplesInRound = 20;
+
+// A sample's tensors, moved to the GPU.
+class Moved {
+ public:
+  Moved(const Sample& sample, int rank, Caller& caller, Dice& dice)
+      : request(sample.request_for(rank, host)) {
+    if (dice.one_in(3)) caller.keep_busy(std::chrono::microseconds(dice.below(2000)));
+    const size_t width = request.kind == Kind::Allreduce ? size_of(request.type) : 1;
+    offset_ = dice.one_in(3) ? width * dice.below(4) : 0;
+    in_ = caller.upload(host.in.data(), host.in.size(), offset_);
+    out_ = caller.upload(host.out.data(), host.out.size(), offset_);
+    for (Segment& segment : request.segments) {
+      const bool in_place = segment.in == segment.out;
+      if (segment.out) segment.out = out_ + (segment.out - host.out.data());
+      if (segment.in) segment.in = in_place ? segment.out : in_ + (segment.in - host.in.data());
+    }
+    request.gpu = caller.place();
+    if (!request.allocate) return;
+    // The block's last user is not through with it yet.
+    request.allocate = [this, &caller, on_host = request.allocate](const auto& rows) {
+      on_host(rows);
+      caller.keep_busy(std::chrono::microseconds(500));
+      return out_ = caller.upload(host.out.data(), host.out.size(), offset_);
+    };
+  }
+
+  void bring_back() {
+    if (!host.out.empty()) Caller::download(host.out.data(), out_, host.out.size());
+    Caller::download(host.in.data(), in_, host.in.size());
+    Caller::release(in_, offset_);
+    Caller::release(out_, offset_);
+  }
+
+  Sample::Memory host;
+  Request request;
+
+ private:
+  size_t offset_;
+  std::byte* in_;
+  std::byte* out_;
+};
+
+// Each seed has another mix of these, and the first few have every one.
+Plan plan_for(int seed, Dice& dice) {
+  const std::vector<int> layouts[] = {{0, 0},    {0, 0, 0},    {0, 0, 1, 1}, {0, 1},
+                                      {0, 1, 0}, {0, 0, 0, 0}, {0, 1, 1, 2}, {0, 1, 0, 1, 1}};
+  constexpr int kLanes[] = {4, 12, 1};
+  Plan plan = gpu_plan(layouts[seed % 8], kLanes[seed % 3],
+                       seed % 5 == 3 ? GpuTransport::Cpu : GpuTransport::Nccl);
+  plan.two_level = plan.gpu.two_level = !dice.one_in(4);
+  plan.fusion_bytes = dice.pick<size_t>({0, 48 << 10, 16 << 20});
+  plan.cores = {dice.pick({1, 48})};
+  order_launches(plan, !dice.one_in(3));
+  stand_in_set(-1, "seed", seed);
+  stand_in_set(-1, "lazy", seed % 2);
+  stand_in_set(-1, "collective_slots", dice.pick({1, 1, 2, 4}));
+  stand_in_set(-1, "nonblocking", dice.one_in(5));
+  if (dice.one_in(4)) stand_in_set(-1, "nccl_version", 21801);
+  return plan;
+}
+
+// Named operations go in an order of the rank's own. Every seventh stays on the host.
+void play(const std::vector<Sample>& samples, int rank, Engine& engine, Caller& caller,
+          Dice& dice) {
+  std::vector<size_t> order;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    order.insert(samples[i].is_named() ? order.begin() + dice.below(i + 1) : order.end(), i);
+  }
+  std::vector<Sample::Memory> on_host(samples.size());
+  std::vector<std::optional<Moved>> moved(samples.size());
+  std::vector<OperationPtr> operations(samples.size());
+  for (size_t i : order) {
+    if (dice.one_in(10)) std::this_thread::sleep_for(std::chrono::microseconds(dice.below(3000)));
+    operations[i] =
+        engine.submit(i % 7 == 6 ? samples[i].request_for(rank, on_host[i])
+                                 : moved[i].emplace(samples[i], rank, caller, dice).request);
+  }
+  for (size_t i : order) {
+    EXPECT_EQ(outcome(engine, operations[i]), "done");
+    if (moved[i]) moved[i]->bring_back();
+    samples[i].expect_result(rank, moved[i] ? moved[i]->host : on_host[i], *operations[i]);
+  }
+}
+
+class GpuProperty : public GpuTest, public testing::WithParamInterface<int> {};
+
+INSTANTIATE_TEST_SUITE_P(, GpuProperty, testing::Range(0, seed_count()));
+
+TEST_P(GpuProperty, EveryRankGetsWhatTheReferenceComputes) {
+  Dice dice(GetParam());
+  const Plan plan = plan_for(GetParam(), dice);
+  Job job(plan);
+  std::vector<std::vector<Sample>> rounds(kRounds);
+  for (std::vector<Sample>& samples : rounds) {
+    for (size_t i = 0; i < kSamplesInRound; ++i) {
+      const size_t buffer = plan.gpu.largest_buffer;
+      const size_t bytes = dice.pick<size_t>(
+          {0, 8, dice.below(100), dice.below(5000), buffer / 2, buffer, dice.below(5 * buffer)});
+      samples.emplace_back(dice.one_in(4) ? "" : "t" + std::to_string(i), job.size(), bytes, dice);
+    }
+  }
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    Dice own(1000 * GetParam() + rank);
+    expect_working_gpu_sum(job, rank, engine, caller);
+    const long synchronizations = stand_in_count(rank, "device_synchronizations");
+    for (const std::vector<Sample>& samples : rounds) play(samples, rank, engine, caller, own);
+    EXPECT_EQ(stand_in_count(rank, "device_synchronizations"), synchronizations);
+  });
+}
+
+}  // namespace
+}  // namespace perseus

@@ -1,0 +1,143 @@
+// What is launched for a bucket, and what it waits for.
+
+#include "tests/gpu/fixture.h"
+
+namespace perseus {
+namespace {
+
+using namespace std::chrono_literals;
+using GpuTraffic = GpuTest;
+
+struct Cost {
+  long kernels;
+  long collectives;
+  long bytes;
+
+  static Cost so_far(int rank) {
+    return {stand_in_count(rank, "kernel_launches"), stand_in_count(rank, "collectives"),
+            stand_in_count(rank, "collective_bytes")};
+  }
+  std::vector<long> since(const Cost& before) const {
+    return {kernels - before.kernels, collectives - before.collectives, bytes - before.bytes};
+  }
+};
+
+// Rank 0's kernels, collectives and bytes for each of some buckets of 100 tensors of 32 values.
+std::vector<std::vector<long>> costs(const Plan& plan, Compress compress, const Floats& values) {
+  Job job(plan);
+  std::vector<std::vector<long>> found;
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    for (float value : values) {
+      Floats bucket(3200, value);
+      Request request = caller.on_gpu(gradient_of("bucket", bucket));
+      request.compress = compress;
+      request.check_finite = true;
+      std::byte* const memory = std::exchange(request.segments, {})[0].out;
+      for (std::byte* at = memory; request.segments.size() < 100; at += 32 * sizeof(float)) {
+        request.segments.push_back({at, at, 32});
+      }
+      const Cost before = Cost::so_far(rank);
+      const OperationPtr operation = engine.submit(request);
+      EXPECT_EQ(outcome(engine, operation), "done");
+      if (rank == 0) found.push_back(Cost::so_far(rank).since(before));
+      Caller::take(*operation, bucket);
+      EXPECT_EQ(bucket, Floats(3200, value * job.size()));
+    }
+  });
+  return found;
+}
+
+const std::vector<long> kInFull = {2, 1, 12800};
+const std::vector<long> kHalved = {3, 1, 6400};  // with the scan for an overflow
+const std::vector<long> kResent = {5, 2, 19200};
+
+TEST_F(GpuTraffic, ABucketIsOneLaunchEachWay) {
+  const Plan one_host = gpu_plan({0, 0}, 4);
+  EXPECT_EQ(costs(one_host, Compress::Nowhere, {1})[0], kInFull);
+  EXPECT_EQ(costs(one_host, Compress::BetweenHosts, {1})[0], kInFull);
+  EXPECT_EQ(costs(one_host, Compress::Everywhere, {1})[0], kHalved);
+  EXPECT_EQ(costs(one_host, Compress::OutsideSharedMemory, {1})[0], kHalved);
+  EXPECT_EQ(costs(gpu_plan({0, 0, 1, 1}, 4), Compress::BetweenHosts, {1})[0], kHalved);
+}
+
+TEST_F(GpuTraffic, InTwoLevelsEachRankCarriesItsShare) {
+  Plan plan = gpu_plan({0, 0, 1, 1}, 4);
+  plan.gpu.two_level = true;
+  EXPECT_EQ(costs(plan, Compress::Nowhere, {1})[0], (std::vector<long>{2, 3, 12800 + 2 * 6400}));
+  EXPECT_EQ(costs(plan, Compress::BetweenHosts, {1})[0], (std::vector<long>{4, 3, 12800 + 6400}));
+  EXPECT_EQ(costs(plan, Compress::Everywhere, {1})[0], (std::vector<long>{3, 3, 6400 + 6400}));
+}
+
+TEST_F(GpuTraffic, ABucketThatKeepsOverflowingSkipsTheFirstAttemptForAWhile) {
+  constexpr float kBig = 40'001;
+  EXPECT_EQ(costs(gpu_plan({0, 0}, 4), Compress::Everywhere, {kBig, kBig, kBig, 1, kBig, 1}),
+            (std::vector{kResent, kResent, kInFull, kHalved, kResent, kHalved}));
+}
+
+class EachRoute : public GpuTest, public testing::WithParamInterface<GpuTransport> {};
+
+INSTANTIATE_TEST_SUITE_P(, EachRoute, testing::Values(GpuTransport::Nccl, GpuTransport::Cpu));
+
+TEST_P(EachRoute, ACollectiveFollowsEveryStreamThatItIsGivenAndNoOther) {
+  Job job(gpu_plan({0, 0}, 4, GetParam()));
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller idle(2 * rank + 1), producer(2 * rank + 1), other(2 * rank + 1);
+    expect_working_gpu_sum(job, rank, engine, idle);
+    other.keep_busy(1s);
+    producer.keep_busy(30ms);
+    Floats values(100, 1);
+    Request request = producer.on_gpu(sum_of("x", values));
+    request.gpu->streams.insert(request.gpu->streams.begin(), idle.place().streams[0]);
+    const OperationPtr operation = engine.submit(request);
+    producer.keep_busy(1s);
+    EXPECT_EQ(outcome(engine, operation), "done");
+    EXPECT_TRUE(other.is_busy() && producer.is_busy());
+    Caller::take(*operation, values);
+    EXPECT_EQ(values, Floats(100, 2));
+  });
+}
+
+TEST_P(EachRoute, ATensorUnderSeveralNamesIsReducedInTurn) {
+  for (size_t fusion_bytes : {0, 1 << 20}) {
+    Plan plan = gpu_plan({0, 0, 0}, 4, GetParam());
+    plan.fusion_bytes = fusion_bytes;
+    plan.cores = {48};
+    Job job(plan);
+    job.on_each_rank([&](int rank, Engine& engine) {
+      Caller caller(rank);
+      Floats values(8192, static_cast<float>(rank));
+      Request request = caller.on_gpu(sum_of("", values));
+      std::vector<OperationPtr> operations;
+      for (int i = 0; i < 4; ++i) operations.push_back(engine.submit(request));
+      for (const OperationPtr& each : operations) EXPECT_EQ(outcome(engine, each), "done");
+      Caller::take(*operations[0], values);
+      EXPECT_EQ(values, Floats(8192, 81));
+    });
+  }
+}
+
+TEST_P(EachRoute, AShutdownCompletesWhatWasAgreedOnAndFreesEverything) {
+  {
+    Job job(gpu_plan({0, 0, 1}, 4, GetParam()));
+    job.on_each_rank([&](int rank, Engine& engine) {
+      Caller caller(rank);
+      caller.keep_busy(50ms);
+      Floats values(20'000, 30'001);
+      Request request = caller.on_gpu(sum_of("overflows", values));
+      request.compress = Compress::Everywhere;
+      const OperationPtr operation = engine.submit(request);
+      EXPECT_EQ(outcome(engine, Request{}), "done");
+      engine.shutdown();
+      EXPECT_EQ(outcome(engine, operation), "done");
+      Caller::take(*operation, values);
+      EXPECT_EQ(values, Floats(20'000, 90'003));
+    });
+  }
+  for (const char* kind : {"allocations", "streams", "events", "communicators", "contexts"}) {
+    EXPECT_EQ(stand_in_count(-1, kind), 0) << kind;
+  }
+}
+
+}  // namespace
+}  // namespace perseus
