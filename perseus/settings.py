@@ -137,6 +137,10 @@ class Settings:
             if field.metadata["shared"]
         }
 
+    def shared_texts(self) -> dict[str, str]:
+        """The part of `given` that all ranks must agree on."""
+        return {name: text for name, text in self.given.items() if _FIELDS[name].metadata["shared"]}
+
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
 

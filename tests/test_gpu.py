@@ -12,7 +12,7 @@ from torch import nn
 import perseus.torch.horovod as hvd
 from support import gpu
 from support.jobs import GPU_KINDS, ONE_RANK, THREE_RANKS, TWO_RANKS
-from support.pool import on_every_rank
+from support.pool import environment, on_every_rank
 from support.reference import ALL_TYPES, all_values, assert_rounded, bits, values
 from support.training import loss_of, matches_one_process, network, sgd
 
@@ -106,6 +106,23 @@ def test_rank_0_says_how_gpu_tensors_travel(pools, variables, line):
     before = len(job.processes.output)
     assert job.run(lambda: hvd.allreduce(torch.ones(1), op=hvd.Sum).item()) == [2, 2]
     assert len(re.findall(f"GPU tensors travel by {line}", job.processes.output[before:])) == 1
+
+
+def test_a_default_value_that_only_one_rank_has_set(pools):
+    def step():
+        variables = {"PERSEUS_ALLREDUCE_DTYPE": ["", "2"][hvd.rank()]}
+        hvd.shutdown()
+        with environment(variables):
+            hvd.init()
+        weight = nn.Parameter(torch.zeros(1))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0))
+        weight.backward(torch.tensor([1 + 1e-5]))
+        optimizer.step()
+        assert weight.grad == 1 + 1e-5
+
+    job = pools[TWO_RANKS].configure(**gpu.variables())
+    job.forget_job()
+    job.run(step)
 
 
 def test_the_built_queries(pools):

@@ -34,6 +34,12 @@ std::string Device::uuid() const {
   return bytes;
 }
 
+std::string Device::bus_id() const {
+  char text[32];
+  driver.get_bus_id(text, sizeof text, handle_);
+  return text;
+}
+
 OwnedStream Device::new_stream() {
   int lowest, highest;
   driver.get_priorities(&lowest, &highest);

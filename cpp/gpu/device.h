@@ -35,6 +35,7 @@ class Device : public std::enable_shared_from_this<Device> {
   const int ordinal;
 
   std::string uuid() const;
+  std::string bus_id() const;
 
   // Of high priority, and with no ties to the default stream.
   OwnedStream new_stream();

@@ -40,6 +40,7 @@ constexpr int kOldestDriver = 11080;  // the first that reads PTX 7.8
   X(init, cuInit, unsigned)                                                                       \
   X(get_device, cuDeviceGet, int*, int)                                                           \
   X(get_uuid, cuDeviceGetUuid_v2, CUuuid_st*, int)                                                \
+  X(get_bus_id, cuDeviceGetPCIBusId, char*, int, int)                                             \
   X(retain_context, cuDevicePrimaryCtxRetain, Context*, int)                                      \
   X(release_context, cuDevicePrimaryCtxRelease_v2, int)                                           \
   X(push_context, cuCtxPushCurrent_v2, Context)                                                   \

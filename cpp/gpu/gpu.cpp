@@ -129,12 +129,10 @@ void Gpu::close() {
   std::unique_ptr<Watchdog> watchdog = std::move(watchdog_);
   lock.unlock();
   if (!device) return;
-  std::optional<LastResort> last_resort;
-  if (health_.failed()) {
-    last_resort.emplace(
-        options_.abort_limit,
-        "ending the process, since the GPU does not stop after: " + health_.cause());
-  }
+  // Freeing waits for the whole device, where a kernel of the user's may wait for a lost rank.
+  const LastResort last_resort(options_.abort_limit,
+                               "ending the process, since the GPU does not stop after: " +
+                                   (health_.failed() ? health_.cause() : "shutdown()"));
   watchdog.reset();
   launcher_.reset();
   idle_stages_.clear();

@@ -107,6 +107,7 @@ bool Launcher::launch_next() {
   Track& track = tracks_[needs_lane_0 ? 0 : launches_ % tracks_.size()];
   if (track.flights.size() == kFlightsInLane) return false;
   waiting_.pop_front();
+  if (!work.pieces.empty()) begun_.emplace(launches_, step.work);
   lock.unlock();
   if (work.pieces.empty()) {
     finish(step.work);
@@ -158,6 +159,11 @@ bool Launcher::land_finished() {
 // All ranks see the same overflow, but each at a moment of its own. Agreement gives the second
 // attempt its place among the launches.
 void Launcher::land(const Flight& flight) {
+  {
+    std::lock_guard lock(mutex_);
+    begun_.erase(flight.number);
+    ++progress_;
+  }
   const Step step = flight.step;
   const Piece& piece = step.work->pieces[step.piece];
   if (!piece.parts.empty() && flight.packer->has_overflowed()) {
@@ -173,7 +179,6 @@ void Launcher::land(const Flight& flight) {
 
 void Launcher::finish(Works::iterator work) {
   std::unique_lock lock(mutex_);
-  ++progress_;
   if (--work->unfinished > 0) return;
   for (const Segment* segment : work->collective.payload.segments()) {
     outputs_.erase(outputs_.find(segment->out));
@@ -188,6 +193,7 @@ void Launcher::give_up() {
   std::unique_lock lock(mutex_);
   closed_ = true;
   waiting_.clear();
+  begun_.clear();
   const Works abandoned = std::exchange(works_, {});
   lock.unlock();
   if (!abandoned.empty()) std::this_thread::sleep_for(kTimeToSpreadFailure);
@@ -213,7 +219,7 @@ Launcher::Status Launcher::status() {
   std::unique_lock lock(mutex_);
   if (works_.empty()) return {progress_, false, false};
   const uint64_t progress = progress_;
-  const std::vector<Mark> ready = works_.front().ready;
+  const std::vector<Mark> ready = (begun_.empty() ? works_.front() : *begun_.begin()->second).ready;
   lock.unlock();
   const Device::Scope scope(setting_.device);
   return {progress, true, !setting_.device.has_passed(ready)};

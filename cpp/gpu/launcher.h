@@ -40,7 +40,7 @@ class Launcher {
   struct Status {
     uint64_t progress;  // rises with each piece that ends, and when work comes after a pause
     bool has_work;
-    bool awaits_caller;  // the oldest work is behind something in the caller's stream
+    bool awaits_caller;  // the oldest flight is behind something in the caller's stream
   };
   Status status();
   // After a failure. Returns whether all work has been given back within `patience`.
@@ -97,6 +97,7 @@ class Launcher {
   std::condition_variable changed_;
   Works works_;
   std::deque<Step> waiting_;
+  std::map<uint64_t, Works::iterator> begun_;  // by the number of the flight
   std::unordered_multiset<const std::byte*> outputs_;
   uint64_t progress_ = 0;
   bool closed_ = false;

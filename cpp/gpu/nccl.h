@@ -2,6 +2,7 @@
 
 #include <climits>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 #include "gpu/driver.h"
@@ -39,7 +40,9 @@ struct Config {
   int max_blocks = kUnset;
   const char* net_name = nullptr;
   int split_share = kUnset;
+  int traffic_class = kUnset;  // padding in 2.18, but 2.26 reads it whatever `version` says
 };
+static_assert(std::has_unique_object_representations_v<Config>);
 
 constexpr int kNoType = -1;
 

@@ -27,6 +27,7 @@ struct NcclEnvironment {
 };
 
 struct GpuOptions {
+  // Equal on all ranks.
   GpuTransport transport = GpuTransport::Automatic;
   bool two_level = false;  // for NCCL, which knows the topology and seldom needs it
 

@@ -23,6 +23,9 @@ def _ask_for_launch_order() -> bool:
 
 _asked_in_time = _ask_for_launch_order()
 
+# Or NCCL connects and allocates inside later collectives, when torch has taken the memory.
+os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+
 
 def orders_launches() -> bool:
     return _asked_in_time and os.environ.get(_LAUNCH_ORDER) == "1"

@@ -120,6 +120,7 @@ class _Startup:
             "socket": self._host.listen(),
             "cores": sorted(os.sched_getaffinity(0)),
             "settings": self._settings.shared_values(),
+            "given": self._settings.shared_texts(),
             "unknown": settings.unknown_names(self._environment),
             "secret": secrets.token_hex(32) if self._rank == 0 else None,
         }
@@ -135,6 +136,11 @@ class _Startup:
             for name in sorted({name for card in cards for name in card["unknown"]}):
                 settings.warn_of_unknown(name)
         settings.require_agreement([card["settings"] for card in cards])
+        # On a GPU it matters whether a variable was set, even to its default on some hosts only.
+        given = {name: text for card in cards for name, text in card["given"].items()}
+        self._settings = dataclasses.replace(
+            self._settings, given=given | dict(self._settings.given)
+        )
 
     def _chosen_address(self) -> str | None:
         """Checks every interface that the user named, and returns the address of the first."""

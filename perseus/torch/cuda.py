@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,9 +19,16 @@ def current_stream(device: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device)
 
 
-def current_stream_for_later(device: int) -> AbstractContextManager[Any]:
+def current_stream_for_later(device: int) -> contextlib.AbstractContextManager[Any]:
     """Lets another thread allocate as this one would now."""
-    return torch.cuda.stream(torch.cuda.current_stream(device))
+    return _using(torch.cuda.current_stream(device))
+
+
+@contextlib.contextmanager
+def _using(stream: torch.cuda.Stream) -> Iterator[None]:
+    # Left to itself, `stream()` would end by opening a context on a new thread's GPU, cuda:0.
+    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+        yield
 
 
 def note_use(tensor: torch.Tensor) -> None:

@@ -91,6 +91,7 @@ CHECK_FIELD(min_blocks, minCTAs);
 CHECK_FIELD(max_blocks, maxCTAs);
 CHECK_FIELD(net_name, netName);
 CHECK_FIELD(split_share, splitShare);
+CHECK_FIELD(traffic_class, trafficClass);
 static_assert(offsetof(nccl::Config, version) == offsetof(ncclConfig_t, version));
 
 TEST(Declarations, TheHandleOfThePerThreadStream) {

@@ -66,8 +66,15 @@ TEST_F(GpuFailure, ARankWhoseGpuIsBusyForLongerThanTheTimeoutIsWaitedFor) {
   job.on_each_rank([&](int rank, Engine& engine) {
     Caller caller(rank);
     expect_working_gpu_sum(job, rank, engine, caller);
+    // The oldest operation is ready, but its resend is behind one that is not.
+    Floats values(3, 30'001);
+    Request request = sum_of("overflows", values);
+    request.compress = Compress::Everywhere;
+    caller.keep_busy(100ms);
+    const OperationPtr resent = engine.submit(caller.on_gpu(request));
     if (rank == 2) caller.keep_busy(2500ms);
     expect_working_gpu_sum(job, rank, engine, caller);
+    EXPECT_EQ(outcome(engine, resent), "done");
   });
 }
 
@@ -97,7 +104,10 @@ TEST_F(GpuFailure, RanksWithDifferentNccls) {
 }
 
 TEST_F(GpuFailure, NcclIsDemandedOfRanksThatShareAGpu) {
-  expect_everywhere("uuid", 0, false, {"TRANSPORT is nccl, but rank 1 on host h0 shares a GPU"});
+  for (const char* what : {"uuid", "pci_bus"}) {
+    stand_in_reset();
+    expect_everywhere(what, 0, false, {"TRANSPORT is nccl, but rank 1 on host h0 shares a GPU"});
+  }
 }
 
 TEST_F(GpuFailure, AFaultInTheUsersOwnKernel) {

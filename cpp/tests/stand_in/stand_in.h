@@ -21,6 +21,7 @@ void stand_in_reset(void);
 //   driver_version     (13000)
 //   nccl_version       (that of nccl.h)
 //   uuid               devices with one value are one GPU, across processes too (the ordinal)
+//   pci_bus            devices with one value are MIG slices of one GPU (the ordinal)
 //   memory_limit       the bytes that cuMemAlloc may hold (unlimited)
 //   foreign_memory     1: unknown addresses are host memory that counts as device memory
 //   capturing          1: cuStreamIsCapturing says that a capture is active

@@ -1,5 +1,6 @@
 // The entry points for the driver itself, its devices and their primary contexts.
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <list>
 #include <vector>
@@ -134,6 +135,15 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
     const int64_t value = option(device, Option::kUuid);
     std::memcpy(uuid->bytes, "stand-in", 8);
     std::memcpy(uuid->bytes + 8, &value, 8);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuDeviceGetPCIBusId(char* text, int length, CUdevice device) {
+  return driver_call(__func__, [&] {
+    require_device(device);
+    std::snprintf(text, length, "0000:%02x:00.0",
+                  static_cast<int>(option(device, Option::kPciBus)));
     return CUDA_SUCCESS;
   });
 }

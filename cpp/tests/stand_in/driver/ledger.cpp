@@ -23,6 +23,7 @@ constexpr const char* kOptionNames[] = {"seed",
                                         "driver_version",
                                         "nccl_version",
                                         "uuid",
+                                        "pci_bus",
                                         "memory_limit",
                                         "foreign_memory",
                                         "capturing",
@@ -62,6 +63,7 @@ struct Ledger {
       case Option::kNcclVersion:
         return NCCL_VERSION_CODE;
       case Option::kUuid:
+      case Option::kPciBus:
         return device;
       case Option::kMemoryLimit:
         return LONG_MAX;

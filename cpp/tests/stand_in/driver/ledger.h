@@ -17,6 +17,7 @@ enum class Option {
   kDriverVersion,
   kNcclVersion,
   kUuid,
+  kPciBus,
   kMemoryLimit,
   kForeignMemory,
   kCapturing,

@@ -54,6 +54,8 @@ ncclConfig_t read_config(const ncclConfig_t* given) {
                    "minCTAs exceeds maxCTAs");
   require_argument(!is_set(config.cgaClusterSize) || config.cgaClusterSize >= 0,
                    "cgaClusterSize is negative");
+  // NCCL 2.26 reads it whatever the config's version, even from what was padding before.
+  require_argument(!is_set(config.trafficClass), "trafficClass is set");
   return config;
 }
 
