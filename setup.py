@@ -1,9 +1,12 @@
 """Builds the C++ core. Everything else about the package is in pyproject.toml."""
 
+import sys
 from glob import glob
+from pathlib import Path
 
 from pybind11.setup_helpers import ParallelCompile, Pybind11Extension
 from setuptools import setup
+from setuptools.command.build_ext import build_ext
 
 ParallelCompile("MAX_JOBS").install()
 
@@ -12,17 +15,38 @@ SOURCES = sorted(set(glob("cpp/*/*.cpp")) - set(glob("cpp/tests/*")))
 # Without contraction, every processor rounds alike and all ranks get the same bits.
 FLAGS = ["-O3", "-ffp-contract=off", "-pthread"]
 
+
+class BuildByFolder(build_ext):
+    """Compiles each folder as one unit: parsing the headers once halves the time."""
+
+    def build_extension(self, extension: Pybind11Extension) -> None:
+        folder = Path("build/units", sys.implementation.cache_tag)  # a fixed path suits ccache
+        folder.mkdir(parents=True, exist_ok=True)
+        units: dict[Path, str] = {}
+        for source in map(Path, SOURCES):
+            # ccache gives up on a unit that embeds a file, so that one stays small.
+            unit = folder / f"{source.stem if source.stem == 'ptx' else source.parent.name}.cpp"
+            units[unit] = units.get(unit, "") + f'#include "{source.relative_to("cpp")}"\n'
+        for unit, text in units.items():
+            unit.write_text(text)
+        extension.sources = list(map(str, units))
+        try:
+            super().build_extension(extension)
+        finally:
+            extension.sources = SOURCES
+
+
 setup(
+    cmdclass={"build_ext": BuildByFolder},
     ext_modules=[
         Pybind11Extension(
             "perseus._core",
             SOURCES,
-            depends=glob("cpp/*/*.h") + glob("cpp/*/*.ptx"),
             include_dirs=["cpp"],
             cxx_std=17,
             extra_compile_args=FLAGS,
             libraries=["dl"],
             extra_link_args=["-pthread"],
         )
-    ]
+    ],
 )
