@@ -10,7 +10,8 @@ namespace perseus {
 // A 64-bit hash that, unlike std::hash, is the same in every build and process.
 class Hash {
  public:
-  explicit Hash(uint64_t seed) : state_(seed) {}
+  // The seed is mixed too, or seed 2 with the number 1 would be seed 3 with the number 0.
+  explicit Hash(uint64_t seed) { mix(seed); }
 
   template <typename T, typename = std::enable_if_t<std::is_arithmetic_v<T> || std::is_enum_v<T>>>
   Hash& add(T value) {
@@ -41,7 +42,7 @@ class Hash {
     return *this;
   }
 
-  uint64_t state_;
+  uint64_t state_ = 0;
 };
 
 }  // namespace perseus

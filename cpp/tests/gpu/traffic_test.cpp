@@ -75,6 +75,32 @@ TEST_F(GpuTraffic, ABucketThatKeepsOverflowingSkipsTheFirstAttemptForAWhile) {
             (std::vector{kResent, kResent, kInFull, kHalved, kResent, kHalved}));
 }
 
+// All three are known by a count from 0, which must not make them known by one key.
+TEST_F(GpuTraffic, ResendsGathersAndUnnamedOperationsKeepApart) {
+  Job job(gpu_plan({0, 0}, 4));
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    Floats values(1, 40'001);
+    std::vector<OperationPtr> sums, gathers;
+    for (int i = 0; i < 130; ++i) {
+      Request sum = caller.on_gpu(sum_of("", values));
+      sum.compress = Compress::Everywhere;
+      sum.is_gradient = true;
+      sums.push_back(engine.submit(sum));
+      Request gather = allgather_calling("", [] {});
+      gather.shape = {0};
+      gather.gpu = caller.place();
+      gathers.push_back(engine.submit(gather));
+    }
+    for (const OperationPtr& gather : gathers) ASSERT_EQ(outcome(engine, gather), "done");
+    for (const OperationPtr& sum : sums) {
+      ASSERT_EQ(outcome(engine, sum), "done");
+      Caller::take(*sum, values);
+      EXPECT_EQ(values[0], 80'002);
+    }
+  });
+}
+
 class EachRoute : public GpuTest, public testing::WithParamInterface<GpuTransport> {};
 
 INSTANTIATE_TEST_SUITE_P(, EachRoute, testing::Values(GpuTransport::Nccl, GpuTransport::Cpu));
