@@ -29,13 +29,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--lr", type=float, default=0.1)
     parser.add_argument("--checkpoint", type=Path, default=Path("checkpoint.pt"))
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     return parser.parse_args()
 
 
-def load_data() -> tuple[TensorDataset, TensorDataset]:
+def load_data(device: str = "cpu") -> tuple[TensorDataset, TensorDataset]:
     digits = load_digits()
-    images = torch.tensor(digits.images / 16, dtype=torch.float32).unsqueeze(1)
-    labels = torch.tensor(digits.target)
+    images = torch.tensor(digits.images / 16, dtype=torch.float32, device=device).unsqueeze(1)
+    labels = torch.tensor(digits.target, device=device)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     training, held_out = order[:TRAINING_IMAGES], order[TRAINING_IMAGES:]
     return (
@@ -72,19 +73,21 @@ def save(state: dict[str, object], path: Path) -> None:
 def main() -> None:
     arguments = parse_arguments()
     hvd.init()
+    if arguments.device == "cuda":
+        torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
     torch.manual_seed(hvd.rank())
     is_chief = hvd.rank() == 0
 
-    training, held_out = load_data()
+    training, held_out = load_data(arguments.device)
     sampler: DistributedSampler[int] = DistributedSampler(training, hvd.size(), hvd.rank())
     loader = DataLoader(training, max(arguments.batch_size // hvd.size(), 1), sampler=sampler)
-    model = make_model()
+    model = make_model().to(arguments.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=arguments.lr, momentum=0.9)
     optimizer = hvd.DistributedOptimizer(optimizer, named_parameters=model.named_parameters())
 
     first_epoch = 0
     if is_chief and arguments.checkpoint.exists():
-        checkpoint = torch.load(arguments.checkpoint)
+        checkpoint = torch.load(arguments.checkpoint, map_location="cpu")
         model.load_state_dict(checkpoint["model"])
         optimizer.load_state_dict(checkpoint["optimizer"])
         first_epoch = checkpoint["epochs"]

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import enum
 import math
+import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -83,12 +84,18 @@ def _parse_transport(text: str) -> GpuTransport:
     return GpuTransport[text.upper()]
 
 
+def _parse_file(text: str) -> str:
+    if not os.path.isfile(text):
+        raise ValueError(text)
+    return os.path.abspath(text)
+
+
 _FLAG = _switch("0 or 1 (or true/false, on/off, yes/no)", bool)
 _MODE = _switch("0 (flat) or 1 (two levels)", Mode)
 _WIRE = _Format("0 (FP16), 1 (uncompressed) or 2 (mixed)", lambda text: Wire(int(text)))
 _INTERFACES = _Format("interface names, separated by commas", _parse_names)
 _TRANSPORT = _Format("auto, nccl or cpu", _parse_transport)
-_PATH = _Format("the path of a file", str)
+_PATH = _Format("the path of a file that exists", _parse_file)
 
 
 def _variable(name: str, form: _Format, default: Any, *, shared: bool = True) -> Any:

@@ -131,24 +131,29 @@ def test_the_built_queries(pools):
 
     for has_cuda, version in pools[TWO_RANKS].configure(**gpu.variables()).run(ask):
         assert has_cuda is True and 21800 <= version < 30000
-    for variable in ({"PERSEUS_GPU_TRANSPORT": "cpu"}, {"PERSEUS_NCCL_LIBRARY": "/no/such.so"}):
+    for variable in ({"PERSEUS_GPU_TRANSPORT": "cpu"}, {"PERSEUS_NCCL_LIBRARY": __file__}):
         job = pools[TWO_RANKS].configure(**{**gpu.variables(), **variable})
         assert job.run(ask) == [(True, 0)] * 2
 
 
 def test_an_nccl_library_that_does_not_load(pools):
     def reduce():
-        with pytest.raises(hvd.HorovodInternalError, match=r"PERSEUS_NCCL_LIBRARY.*/no/such\.so"):
+        with pytest.raises(hvd.HorovodInternalError, match=r"PERSEUS_NCCL_LIBRARY.*test_gpu"):
             hvd.allreduce(torch.ones(1))
 
-    job = pools[TWO_RANKS].configure(**gpu.variables(), PERSEUS_NCCL_LIBRARY="/no/such.so")
+    job = pools[TWO_RANKS].configure(**gpu.variables(), PERSEUS_NCCL_LIBRARY=__file__)
     job.forget_job()
     job.run(reduce)
 
 
-@pytest.mark.parametrize("nccl", [True, False], ids=["NCCL", "CPU-Reduce"])
-def test_the_survivors_of_a_killed_rank_name_it_and_exit(pools, nccl):
+@pytest.mark.parametrize(
+    "variables",
+    [gpu.variables(), gpu.variables(report_dead_peers=0), gpu.variables(nccl=False)],
+    ids=["NCCL notices", "NCCL does not", "CPU-Reduce"],
+)
+def test_the_survivors_of_a_killed_rank_name_it_and_exit(pools, variables):
     def reduce(steps):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher gives them little time
         tensors = [torch.zeros(500_000, dtype=dtype) for dtype in (torch.float32, torch.int32) * 4]
         try:
             for _ in range(steps):
@@ -157,7 +162,7 @@ def test_the_survivors_of_a_killed_rank_name_it_and_exit(pools, nccl):
         except hvd.HorovodInternalError as error:
             return str(error)
 
-    job = pools[THREE_RANKS].configure(**gpu.variables(nccl))
+    job = pools[THREE_RANKS].configure(**variables)
     try:
         job.run(reduce, 1)
         job.start(range(3), reduce, 10**9)
@@ -166,5 +171,6 @@ def test_the_survivors_of_a_killed_rank_name_it_and_exit(pools, nccl):
         for error in job.collect([0, 2], 30):
             assert re.search("rank 1 .*is gone", error)
         job.collect(job.start([0, 2], hvd.shutdown), 30)
+        job.hang_up().finish(30)
     finally:
         job.kill()

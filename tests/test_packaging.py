@@ -51,10 +51,14 @@ def install_and_train(source, directory):
 def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, repository)
     (wheel,) = tmp_path.glob("*.whl")
-    assert "perseus/py.typed" in zipfile.ZipFile(wheel).namelist()
+    files = zipfile.ZipFile(wheel).namelist()
+    assert "perseus/py.typed" in files
+    assert [name.split(".")[0] for name in files if ".so" in name] == ["perseus/_core"]
     libraries = run("ldd", install_and_train(wheel, tmp_path))
     names = [line.split()[0] for line in libraries.splitlines()]
-    assert not [name for name in names if name.startswith(("libtorch", "libmpi", "libcud"))]
+    assert not [
+        name for name in names if name.startswith(("libtorch", "libmpi", "libcu", "libnccl"))
+    ]
 
 
 def test_a_git_url(repository, tmp_path):

@@ -23,6 +23,9 @@ BAD_VALUES = {
     "PERSEUS_USE_DDP_LAUNCHER": ["torchrun"],
     "PERSEUS_MASTER_PORT": ["0", "65536", "http"],
     "PERSEUS_GLOO_NETWORK_INTERFACE": [","],
+    "PERSEUS_NCCL_NETWORK_INTERFACE": [","],
+    "PERSEUS_NCCL_LIBRARY": ["/no/such.so", "/"],
+    "PERSEUS_GPU_TRANSPORT": ["1", "gloo"],
     "GLOO_TIMEOUT_SECONDS": ["0", "soon"],
 }
 
@@ -79,6 +82,11 @@ def init_with(variables_of_rank_1):
         ("PERSEUS_ALLREDUCE_STREAMS", "99", "rank 1 on host .*STREAMS is '99'; it accepts"),
         ("PERSEUS_ALLREDUCE_DTYPE", "1", "DTYPE .* unset on rank 0 and '1' on rank 1.*-x"),
         ("PERSEUS_GLOO_NETWORK_INTERFACE", "nope0", "rank 1 .*INTERFACE names 'nope0'.*accepts lo"),
+        (
+            "PERSEUS_NCCL_NETWORK_INTERFACE",
+            "nope0",
+            "rank 1 .*NCCL_NETWORK_INTERFACE names 'nope0'",
+        ),
     ],
 )
 def test_one_ranks_bad_variable_stops_all(pools, shape, variable, text, complaint):
@@ -105,6 +113,12 @@ def test_an_unknown_name_on_any_rank_warns_with_the_nearest(pools):
             {"PERSEUS_ALLREDUCE_STREAMS": "3", "PERSEUS_ALLREDUCE_MODE": "0"},
             "2 ranks on 1 host; transport shared memory; 3 lanes; wire format FP32; "
             "no effect in this job: PERSEUS_ALLREDUCE_MODE",
+        ),
+        (
+            TWO_RANKS,
+            {"PERSEUS_ALLREDUCE_GRADIENT_SCALE": "8", "PERSEUS_GPU_TRANSPORT": "CPU"},
+            "2 ranks on 1 host; transport shared memory; 4 lanes; wire format FP32; no effect on "
+            "host tensors: PERSEUS_ALLREDUCE_GRADIENT_SCALE, PERSEUS_GPU_TRANSPORT",
         ),
         (
             GLOO_HOSTS,

@@ -9,12 +9,12 @@ from perseus.job import current, nccl
 from perseus.torch import cuda
 
 
-def cuda_built(verbose: bool = False) -> bool:
+def cuda_built() -> bool:
     """Whether collectives can take CUDA tensors: torch sees a GPU, and the driver is new enough."""
     return cuda.has_gpu() and _core.usable_driver_version() > 0
 
 
-def nccl_built(verbose: bool = False) -> int:
+def nccl_built() -> int:
     """NCCL's version code, such as 22809, or 0 if CUDA tensors cannot travel by NCCL."""
     job = current.running()
     transport, library = (
