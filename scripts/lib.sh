@@ -94,7 +94,7 @@ build_stand_in() {
         flock 9
         cmake -S cpp/tests/stand_in -B build/stand-in -G Ninja --log-level=WARNING \
             -DNVIDIA_ROOT="$NVIDIA_ROOT" -DCMAKE_CXX_FLAGS=-O1 >/dev/null &&
-            cmake --build build/stand-in -- --quiet
+            { log=$(cmake --build build/stand-in) || ! echo "$log"; }
     ) 9>.envs/stand-in.lock
 }
 

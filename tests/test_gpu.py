@@ -102,6 +102,7 @@ def test_a_lone_rank(pools):
     ids=["NCCL", "shared GPU", "chosen"],
 )
 def test_rank_0_says_how_gpu_tensors_travel(pools, variables, line):
+    pools[TWO_RANKS].forget_job()
     job = pools[TWO_RANKS].configure(**variables)
     before = len(job.processes.output)
     assert job.run(lambda: hvd.allreduce(torch.ones(1), op=hvd.Sum).item()) == [2, 2]
