@@ -22,13 +22,8 @@ KINDS = {
 
 @pytest.fixture(scope="module", params=KINDS)
 def kind_of_job(request):
-    return KINDS[request.param]
-
-
-@pytest.fixture
-def job(pools, kind_of_job):
-    shape, variables = kind_of_job
-    return pools[shape].configure(PERSEUS_ALLREDUCE_NANCHECK="1", **variables)
+    shape, variables = KINDS[request.param]
+    return shape, {"PERSEUS_ALLREDUCE_NANCHECK": "1", **variables}
 
 
 def spoil_on_last_rank(parameter, value):

@@ -1,8 +1,7 @@
 #include "gpu/communicators.h"
 
-#include <cstring>
+#include <algorithm>
 #include <future>
-#include <numeric>
 #include <sstream>
 
 #include "support/napper.h"

@@ -27,8 +27,6 @@ class Communicators {
       : device_(std::move(device)), api_(api), by_lane_(lanes) {}
   ~Communicators() { abort(); }
 
-  bool has(int lane, Group group) const { return by_lane_[lane][group]; }
-
   // Calls `enqueue(api, communicator)`, which returns NCCL's result.
   template <typename Enqueue>
   void launch(int lane, Group group, Enqueue enqueue) {
