@@ -23,7 +23,8 @@ def __getattr__(name: str) -> object:
 
 
 def _extend_torch() -> None:
-    from perseus.torch import ddp, step_hooks
+    from perseus.torch import ddp
+    from perseus.torch.compat import step_hooks
 
     step_hooks.keep_through_compile()
     ddp.install()

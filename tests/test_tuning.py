@@ -22,8 +22,8 @@ def train_with_times(seconds_for, steps=45):
     after_round, used = Planner.after_round, []
 
     def with_made_up_time(planner, _):
-        formula = planner.plan.buckets[0].formula
-        used.append((len(planner.plan.buckets), formula.lanes, formula.is_flat))
+        options = planner.plan.buckets[0].options
+        used.append((len(planner.plan.buckets), options.lanes, options.is_flat))
         # Only the last rank does not wait for others, and the others' clocks say the opposite.
         own = seconds_for(*used[-1])
         after_round(planner, own if hvd.rank() == hvd.size() - 1 else 100 - own)

@@ -9,8 +9,8 @@ from typing import Any
 
 from perseus import strategy
 from perseus.job import elastic, startup
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
 
 _job: Job | None = None
 _lock = threading.RLock()
@@ -49,5 +49,5 @@ def job() -> Job:
     return _job
 
 
-def world() -> Team:
-    return job().teams.world
+def world() -> Communicator:
+    return job().comms.world

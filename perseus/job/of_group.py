@@ -16,8 +16,8 @@ import torch.distributed as dist
 from perseus import _core, settings, strategy
 from perseus.errors import HorovodInternalError
 from perseus.job import crash, startup
+from perseus.job.communicators import Communicator, Ranks
 from perseus.job.store import StoreRendezvous, own_part
-from perseus.job.teams import Ranks, Team
 
 _LONGEST_TIMEOUT_SECONDS = 1e9  # more would overflow the core's clock
 
@@ -53,24 +53,24 @@ class GroupJob:
             for field in ("timeline", "mark_cycles", "master_port"):
                 environment.pop(settings.variable_of(field), None)
         self.job = startup.start_at(rendezvous, environment)
-        self.job.teams.world.channel.limit_waits(seconds)
+        self.job.comms.world.channel.limit_waits(seconds)
         self._rendezvous = rendezvous
         self._serials: dict[str, int] = {}
         self._lock = threading.Lock()
         self.is_closed = False
         GroupJob.running += 1
 
-    def team(self, name: str, ranks: Ranks, seconds: float) -> Team:
+    def comm(self, name: str, ranks: Ranks, seconds: float) -> Communicator:
         """Each of `ranks` asks for it by that name, when it likes. It lasts as long as the job."""
         with self._lock:
             if name not in self._serials:
-                self._serials[name] = self.job.teams.open(self._rendezvous.number_for(name), ranks)
+                self._serials[name] = self.job.comms.open(self._rendezvous.number_for(name), ranks)
         channel = _core.Channel(self.job.engine, self._serials[name])
         channel.limit_waits(seconds)
-        return Team(ranks, ranks.index(self.job.placement.rank), channel)
+        return Communicator(ranks, ranks.index(self.job.placement.rank), channel)
 
     def close(self, lingers: bool = False) -> None:
-        """With `lingers` it waits for all ranks, some of which may be at work in a smaller team."""
+        """With `lingers` it waits for all ranks: some may be at work in a subgroup."""
         if self.is_closed or self.job.process_id != os.getpid():
             return
         self.is_closed = True

@@ -13,11 +13,11 @@ from typing import Any
 from perseus import __version__, _core, settings
 from perseus.errors import StartError
 from perseus.job import between_hosts, blame, crash, interfaces, launchers, summary, timeline
+from perseus.job.communicators import Communicators
 from perseus.job.gpu import GpuSetup
 from perseus.job.inside_host import HostLinks
 from perseus.job.placement import Placement, machine_id
 from perseus.job.rendezvous import Rendezvous
-from perseus.job.teams import Teams
 from perseus.job.timeline import Timeline
 from perseus.job.transport import Route, Transport
 
@@ -31,7 +31,7 @@ class Job:
     engine: _core.Engine
     rendezvous: Rendezvous
     transports: list[Transport]
-    teams: Teams
+    comms: Communicators
     timeline: Timeline
     host_labels: list[str]  # by rank
     process_id: int = dataclasses.field(default_factory=os.getpid)
@@ -140,14 +140,16 @@ class _Startup:
             summary.say(
                 self._settings, summary.of_settings(self._settings), settings.LogLevel.DEBUG
             )
-        teams = Teams(engine, self._rank, placement.size, transports, self._settings.replays)
+        comms = Communicators(
+            engine, self._rank, placement.size, transports, self._settings.replays
+        )
         job = Job(
             self._settings,
             placement,
             engine,
             self._rendezvous,
             transports,
-            teams,
+            comms,
             Timeline(engine),
             [card["host"] for card in cards],
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from perseus.torch import release
+from perseus.torch.compat import release
 
 BACKEND = "perseus"
 # Before this, torch frees the Python half of a Work that C++ holds.

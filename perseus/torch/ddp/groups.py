@@ -1,4 +1,4 @@
-"""The job and the team that stand for one of torch's process groups."""
+"""The job and the communicator that stand for one of torch's process groups."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from perseus.job.communicators import Communicator
 from perseus.job.of_group import GroupJob, seconds_of
 from perseus.job.startup import Job
-from perseus.job.teams import Team
 from perseus.torch.ddp import BACKEND
 
 # Others, such as MPI's and those that only pretend, have no store or no ranks behind it.
@@ -34,10 +34,10 @@ def global_ranks(group: Any) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def team_of(group: Any, device: torch.device) -> tuple[Job, Team]:
+def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
     """All ranks of the group call this. Torch's own groups get a job beside them."""
-    if hasattr(group, "team_for_gradients"):
-        return group.team_for_gradients()  # type: ignore[no-any-return]
+    if hasattr(group, "comm_for_gradients"):
+        return group.comm_for_gradients()  # type: ignore[no-any-return]
     if group not in _jobs:
         store = store_of(group)
         if store is None:
@@ -48,7 +48,7 @@ def team_of(group: Any, device: torch.device) -> tuple[Job, Team]:
         )
         _jobs[group].close_with(group)
     job = _jobs[group].job
-    return job, job.teams.world
+    return job, job.comms.world
 
 
 def _timeout_of(group: Any, device: torch.device) -> float:
@@ -57,10 +57,10 @@ def _timeout_of(group: Any, device: torch.device) -> float:
     return seconds_of(dist.constants.default_pg_timeout)
 
 
-def follow_timeout(group: Any, device: torch.device, team: Team) -> None:
+def follow_timeout(group: Any, device: torch.device, comm: Communicator) -> None:
     """A program may change it."""
     if group in _jobs:
-        team.channel.limit_waits(_timeout_of(group, device))
+        comm.channel.limit_waits(_timeout_of(group, device))
 
 
 def count_nccl_calls() -> list[int]:

@@ -14,24 +14,24 @@ import torch.distributed as dist
 
 from perseus import settings, strategy
 from perseus.job import current, summary
+from perseus.job.communicators import Communicator
 from perseus.job.of_group import GroupJob
-from perseus.job.teams import Team
 from perseus.settings import LogLevel
-from perseus.torch import collectives, objects
 from perseus.torch.ddp import bucket_size, groups
 from perseus.torch.ddp.shadows import Filling, Shadows
 from perseus.torch.ddp.steps import Steps
-from perseus.torch.formula import Formula
 from perseus.torch.gradients.bucket import Origin
 from perseus.torch.gradients.course import Course
 from perseus.torch.gradients.gradient import Method
 from perseus.torch.gradients.rounds import Rounds
 from perseus.torch.gradients.stragglers import Stopwatch
+from perseus.torch.ops import collectives, objects
+from perseus.torch.ops.options import ReduceOptions
 
 _Future = Any  # of a tensor
 
-_SUM = Formula()
-_model_counts: weakref.WeakKeyDictionary[Team, int] = weakref.WeakKeyDictionary()
+_SUM = ReduceOptions()
+_model_counts: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
 
 
 def say_why_not(reason: str, speaks: bool) -> None:
@@ -126,19 +126,19 @@ class Route:
 
     def _connect(self, ddp: Any) -> Rounds:
         """All ranks of the model's group call this together."""
-        job, team = groups.team_of(ddp.process_group, ddp.device)
-        _model_counts[team] = _model_counts.get(team, 0) + 1
-        self._label = f"DDP model {_model_counts[team]}"
+        job, comm = groups.comm_of(ddp.process_group, ddp.device)
+        _model_counts[comm] = _model_counts.get(comm, 0) + 1
+        self._label = f"DDP model {_model_counts[comm]}"
         # DDP matches parameters by position, so their names may differ among ranks.
         gradients = self._shadows.gradients
-        own = None if team.index else [gradient.name for gradient in gradients]
-        names = objects.allgather_object(own, f"{self._label}.names", team)[team.ranks[0]]
+        own = None if comm.index else [gradient.name for gradient in gradients]
+        names = objects.allgather_object(own, f"{self._label}.names", comm)[comm.ranks[0]]
         for gradient, name in zip(gradients, names):
             gradient.name, gradient.bucket = name, None
         self._group = weakref.ref(ddp.process_group)
-        self._rounds = Rounds(Origin(job, team, self._label, Method(), self._course))
-        is_timed = job.settings.perf_check_steps and team.size > 1
-        self._stopwatch = Stopwatch(job, team, self._label) if is_timed else None
+        self._rounds = Rounds(Origin(job, comm, self._label, Method(), self._course))
+        is_timed = job.settings.perf_check_steps and comm.size > 1
+        self._stopwatch = Stopwatch(job, comm, self._label) if is_timed else None
         return self._rounds
 
     def _take(self, bucket: Any) -> _Future:
@@ -176,11 +176,11 @@ class Route:
             rounds = self._connect(ddp)
         self._waiting.clear()
         if ddp is not None:
-            groups.follow_timeout(ddp.process_group, ddp.device, rounds.team)
+            groups.follow_timeout(ddp.process_group, ddp.device, rounds.comm)
         if self._steps:
             may_differ = ddp is not None and ddp._join_config.enable
             self._steps.begin_round(
-                self._stands_in, rounds.team if may_differ else None, self._label
+                self._stands_in, rounds.comm if may_differ else None, self._label
             )
         if rounds.gpu is not None:
             self._company.begin_pass()
@@ -201,7 +201,7 @@ class Route:
         carries = bool(rounds.job.settings.carrying)
         results = [filling.result(carries) for filling, _ in self._waiting]
         if ddp is not None and ddp._join_config.enable and not ddp._divide_by_initial_world_size:
-            self._average_over_active_ranks(results, rounds.team)
+            self._average_over_active_ranks(results, rounds.comm)
         if self._steps:
             self._steps.end_round(ddp, rounds, self._label)
         if self._stopwatch:
@@ -209,9 +209,9 @@ class Route:
         for result in results:
             self._waiting.popleft()[1].set_result(result)
 
-    def _average_over_active_ranks(self, results: list[torch.Tensor], team: Team) -> None:
+    def _average_over_active_ranks(self, results: list[torch.Tensor], comm: Communicator) -> None:
         active = torch.tensor([int(not self._stands_in)], device="cpu")
         name = f"{self._label}.active ranks"
-        collectives.allreduce(active, name, _SUM, in_place=True, wait=True, team=team)
-        for result in results if int(active) < team.size else ():
-            result.mul_(team.size / int(active))
+        collectives.allreduce(active, name, _SUM, in_place=True, wait=True, comm=comm)
+        for result in results if int(active) < comm.size else ():
+            result.mul_(comm.size / int(active))

@@ -17,17 +17,17 @@ from torch.optim.optimizer import (
 )
 
 from perseus.errors import SettingsError
-from perseus.job.teams import Team
+from perseus.job.communicators import Communicator
 from perseus.settings import Settings
-from perseus.torch import collectives
 from perseus.torch.ddp.shadows import Shadows
-from perseus.torch.formula import MAXIMUM
 from perseus.torch.gradients import accumulation, fusing, loose, loss_scale, nan_check
 from perseus.torch.gradients.arrivals import adds_to_grad
 from perseus.torch.gradients.course import Course, are_zero
 from perseus.torch.gradients.gradient import Gradient, Merge
 from perseus.torch.gradients.rounds import Rounds
 from perseus.torch.gradients.updates import is_told_to_skip
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 
 _all_steps: weakref.WeakSet[Steps] = weakref.WeakSet()
 
@@ -96,21 +96,23 @@ class Steps:
         self._raise_if_any(lambda parameter: parameter.detach())
         self._end_step(counts=True)
 
-    def begin_round(self, stands_in: bool, team_under_join: Team | None, label: str) -> None:
+    def begin_round(
+        self, stands_in: bool, comm_under_join: Communicator | None, label: str
+    ) -> None:
         if self._awaits_step and not (stands_in or self._stood_in):
             self._begin_pass()
-        if team_under_join and self._carries:
-            self._catch_up(team_under_join, label)
+        if comm_under_join and self._carries:
+            self._catch_up(comm_under_join, label)
         if self._stood_in and not stands_in:
             self._end_step(counts=False)
         self._stood_in = stands_in
         self._course.known_scale = loss_scale.in_force()
 
-    def _catch_up(self, team: Team, label: str) -> None:
+    def _catch_up(self, comm: Communicator, label: str) -> None:
         """A rank that has joined makes no steps, and learns of the others' here."""
         own = self._course.progress.updates * self._course.window + self._course.progress.held_steps
         most = torch.tensor([own], device="cpu")
-        collectives.allreduce(most, f"{label}.steps", MAXIMUM, in_place=True, wait=True, team=team)
+        collectives.allreduce(most, f"{label}.steps", MAXIMUM, in_place=True, wait=True, comm=comm)
         if int(most) != own:
             self._end_step(counts=True)
 
@@ -136,14 +138,14 @@ class Steps:
         """Now, since only some ranks may go on to a step."""
         bad = [gradient for gradient in self._gradients if not gradient.result_is_finite]
         own = [gradient.name for gradient in bad if not gradient.own_is_finite]
-        by_rank = nan_check.gather_culprits(label, own, rounds.team) if bad else {}
+        by_rank = nan_check.gather_culprits(label, own, rounds.comm) if bad else {}
         earlier, self._culprits = self._culprits, {}
         for name in (gradient.name for gradient in bad):
             ranks = {
                 rounds.job.rendezvous.shown(r) for r, names in by_rank.items() if name in names
             }
             # An earlier pass of this step has spread it to all.
-            has_spread = name in earlier and len(ranks) == rounds.team.size
+            has_spread = name in earlier and len(ranks) == rounds.comm.size
             self._culprits[name] = earlier[name] if has_spread else ranks
 
     def _raise_if_any(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> None:

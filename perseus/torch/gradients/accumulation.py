@@ -11,13 +11,13 @@ from collections.abc import Container, Iterable, Sequence
 
 import torch
 
-from perseus.job.teams import Team
-from perseus.torch import collectives
-from perseus.torch.formula import MAXIMUM
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import loose
 from perseus.torch.gradients.carry import Amount, add_into, finite_marks, wide_type
 from perseus.torch.gradients.course import Course
 from perseus.torch.gradients.gradient import Gradient, Merge
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 
 
 def hold(
@@ -25,7 +25,7 @@ def hold(
     sparse: Container[Gradient],
     course: Course,
     name: str,
-    team: Team,
+    comm: Communicator,
 ) -> None:
     """A round that sends no gradient. One that is not finite on a rank becomes so on all, or only
     that rank's GradScaler would skip the step.
@@ -37,7 +37,7 @@ def hold(
             sums[gradient] = _sum_with_held(gradient, grad.detach(), course.loss_scale)
     bad = _not_finite(sums)
     flags = torch.tensor([each in bad for each in gradients], dtype=torch.bool, device="cpu")
-    collectives.allreduce(flags, name, MAXIMUM, in_place=True, wait=True, team=team)
+    collectives.allreduce(flags, name, MAXIMUM, in_place=True, wait=True, comm=comm)
     for gradient, is_bad in zip(gradients, flags.tolist()):
         if is_bad:
             _spoil(gradient.parameter, gradient in sparse)

@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from perseus import _core
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
-from perseus.torch import cuda, tensors
-from perseus.torch.formula import Formula, Reduction
+from perseus.torch import cuda
 from perseus.torch.gradients.course import Course
 from perseus.torch.gradients.gradient import Choice, Gradient, Method
+from perseus.torch.ops import tensors
+from perseus.torch.ops.options import ReduceOptions, Reduction
 
 _GRAD = operator.attrgetter("grad")
 _DTYPE = operator.attrgetter("dtype")
@@ -26,7 +27,7 @@ class Origin:
     """Whose gradients are reduced, and among whom."""
 
     job: Job
-    team: Team
+    comm: Communicator
     label: str
     method: Method
     course: Course
@@ -61,11 +62,11 @@ class Bucket:
         self.members = members
         self.missing = len(members)  # gradients that this backward pass has still to deliver
         self.handle: _core.Handle | None = None
-        self.channel = origin.team.channel
+        self.channel = origin.comm.channel
         self.dtype, self._device, self.gpu = members[0].dtype, members[0].device, members[0].gpu
         settings = origin.job.settings
-        self.usual_formula = origin.method.bucket_formula(settings, self.gpu is not None, choice)
-        self.use(self.usual_formula)
+        self.usual_options = origin.method.bucket_options(settings, self.gpu is not None, choice)
+        self.use(self.usual_options)
         self._name = name
         self._parameters = [member.gradient.parameter for member in members]
         self._counts = [member.shape.numel() for member in members]
@@ -78,9 +79,9 @@ class Bucket:
         self._grads: list[torch.Tensor | None] = []
         self._staged: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def use(self, formula: Formula) -> None:
-        self.formula = formula
-        self._reduction = formula.for_type(self.dtype)
+    def use(self, options: ReduceOptions) -> None:
+        self.options = options
+        self._reduction = options.for_type(self.dtype)
 
     def is_on_current_stream(self, streams: Collection[int]) -> bool:
         """Whether torch may work on gradients that were accumulated on these streams."""

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
-from perseus.torch import collectives, cuda, objects, tensors
-from perseus.torch.formula import MAXIMUM
+from perseus.torch import cuda
 from perseus.torch.gradients.bucket import Member, Origin
 from perseus.torch.gradients.gradient import Gradient
 from perseus.torch.gradients.layout import Layout
+from perseus.torch.ops import collectives, objects, tensors
+from perseus.torch.ops.options import MAXIMUM
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,18 +31,18 @@ class _Facts:
 
 def agree_on_layout(origin: Origin, gradients: Sequence[Gradient]) -> tuple[Layout, set[Gradient]]:
     """All ranks call this together. Also returns the gradients that are fresh on any rank."""
-    job, team, label = origin.job, origin.team, origin.label
+    job, comm, label = origin.job, origin.comm, origin.label
     by_name = {gradient.name: gradient for gradient in gradients}
-    with objects.refusing_comparison(f"{label}.parameters", team):
+    with objects.refusing_comparison(f"{label}.parameters", comm):
         _claim_gpu(job, gradients)
     described = {name: objects.describe(each.parameter) for name, each in by_name.items()}
-    objects.require_same("the optimizer's parameters", described, f"{label}.parameters", team)
-    facts = _pool_facts(team, label, [by_name[name] for name in sorted(by_name)])
+    objects.require_same("the optimizer's parameters", described, f"{label}.parameters", comm)
+    facts = _pool_facts(comm, label, [by_name[name] for name in sorted(by_name)])
 
     # The first rank's order of arrival; then, last first, the parameters that it has not seen.
     ordered = sorted(reversed(gradients), key=lambda each: (not each.arrival, each.arrival))
     layouts = [(each.name, _dense_strides(each.parameter)) for each in ordered]
-    layouts = _of_first_rank(job, team, f"{label}.order", layouts)
+    layouts = _of_first_rank(job, comm, f"{label}.order", layouts)
 
     loose = []
     # A gradient that never comes must not hold up a bucket of those that do.
@@ -61,13 +62,13 @@ def agree_on_layout(origin: Origin, gradients: Sequence[Gradient]) -> tuple[Layo
     return Layout(origin, (seen, unseen), loose), fresh
 
 
-def _of_first_rank(job: Job, team: Team, name: str, value: Any) -> Any:
+def _of_first_rank(job: Job, comm: Communicator, name: str, value: Any) -> Any:
     """A broadcast whose root is the first rank that has not joined."""
-    present = objects.allgather_object(None, name, team, skips_joined=True)
-    job.teams.arranged_without_some |= len(present) < team.size
+    present = objects.allgather_object(None, name, comm, skips_joined=True)
+    job.comms.arranged_without_some |= len(present) < comm.size
     root = min(present)
     own = value if job.placement.rank == root else None
-    return objects.allgather_object(own, name, team, skips_joined=True)[root]
+    return objects.allgather_object(own, name, comm, skips_joined=True)[root]
 
 
 def _claim_gpu(job: Job, gradients: Sequence[Gradient]) -> None:
@@ -88,7 +89,7 @@ def _dense_strides(parameter: torch.Tensor) -> tuple[int, ...]:
     return parameter.stride() if parameter.is_contiguous() else torch.empty_like(parameter).stride()
 
 
-def _pool_facts(team: Team, label: str, gradients: Sequence[Gradient]) -> dict[str, _Facts]:
+def _pool_facts(comm: Communicator, label: str, gradients: Sequence[Gradient]) -> dict[str, _Facts]:
     rows = []
     for gradient in gradients:
         grad = gradient.parameter.grad
@@ -98,5 +99,5 @@ def _pool_facts(team: Team, label: str, gradients: Sequence[Gradient]) -> dict[s
         trainable = gradient.parameter.requires_grad
         rows.append([gradient.fresh and has_grad, trainable, seen, sparse, has_grad and not sparse])
     table = torch.tensor(rows, dtype=torch.bool, device="cpu")
-    collectives.allreduce(table, f"{label}.facts", MAXIMUM, in_place=True, wait=True, team=team)
+    collectives.allreduce(table, f"{label}.facts", MAXIMUM, in_place=True, wait=True, comm=comm)
     return {gradient.name: _Facts(*row) for gradient, row in zip(gradients, table.tolist())}

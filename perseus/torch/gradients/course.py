@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from perseus.job.teams import Team
-from perseus.torch import objects
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import loss_scale
 from perseus.torch.gradients.carry import Amount, Carry
 from perseus.torch.gradients.gradient import Choice, Gradient, Merge
+from perseus.torch.ops import objects
 
 
 @dataclasses.dataclass
@@ -47,13 +47,13 @@ class Course:
     def loss_scale(self) -> float:
         return self.known_scale or loss_scale.in_force()
 
-    def agree(self, label: str, team: Team) -> bool:
+    def agree(self, label: str, comm: Communicator) -> bool:
         """Takes up the progress of the rank that has come furthest: others may have joined.
 
         Returns whether any rank wants results that do not depend on timing.
         """
         own = self.progress, torch.are_deterministic_algorithms_enabled()
-        told = objects.allgather_object(own, f"{label}.progress", team, skips_joined=True).values()
+        told = objects.allgather_object(own, f"{label}.progress", comm, skips_joined=True).values()
         self.progress = max(
             (progress for progress, _ in told),
             key=lambda each: (each.updates, each.held_steps, each.choice is not None),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from perseus.torch import stretches
+from perseus.torch.ops import shards
 
 _FLAGS = ("fused", "foreach")
 
@@ -69,7 +69,7 @@ def _can_fuse(optimizer: Any, group: dict[str, Any]) -> bool:
         return False
     for parameter, state in zip(used, states):
         alike = [each for each in state.values() if torch.is_tensor(each) and each.dim()]
-        if parameter.grad.is_sparse or not stretches.has_no_gaps(parameter):
+        if parameter.grad.is_sparse or not shards.has_no_gaps(parameter):
             return False
         if any(each.stride() != parameter.stride() for each in (parameter.grad, *alike)):
             return False

@@ -11,11 +11,11 @@ import torch
 
 from perseus._core import Compress, DType, ReduceOp
 from perseus.errors import SettingsError
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
 from perseus.settings import AUTO, Half, Settings, Wire, variable_of
-from perseus.torch.formula import Formula
 from perseus.torch.gradients.carry import Carry
+from perseus.torch.ops.options import ReduceOptions
 
 if TYPE_CHECKING:
     from perseus.torch.gradients.bucket import Bucket
@@ -67,28 +67,28 @@ class Method:
         """A sum, unlike a mean, changes if it is reduced a second time."""
         return self.op == ReduceOp.SUM and not (self.average or self.adasum)
 
-    def team_in(self, job: Job) -> Team | None:
+    def comm_in(self, job: Job) -> Communicator | None:
         """None on a rank outside the process set."""
         if self.ranks is None:
-            return job.teams.world
+            return job.comms.world
         if job.placement.rank not in self.ranks:
             return None
-        if self.ranks not in job.teams.by_ranks:
+        if self.ranks not in job.comms.by_ranks:
             raise ValueError(f"the optimizer's process set, of ranks {list(self.ranks)}, is gone")
-        return job.teams.by_ranks[self.ranks].team
+        return job.comms.by_ranks[self.ranks].comm
 
-    def plain_formula(self) -> Formula:
+    def plain_options(self) -> ReduceOptions:
         """With no compression."""
-        return Formula(self.op, self.average, 1 / self.predivide, self.predivide)
+        return ReduceOptions(self.op, self.average, 1 / self.predivide, self.predivide)
 
-    def bucket_formula(self, settings: Settings, on_gpu: bool, choice: Choice) -> Formula:
+    def bucket_options(self, settings: Settings, on_gpu: bool, choice: Choice) -> ReduceOptions:
         compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
         if on_gpu and self.wire is None and "wire" not in settings.given:
             compress = Compress.OUTSIDE_SHARED_MEMORY
         is_bf16 = self.uses_bf16(settings)  # which has the range of FP32
         has_scale = not is_bf16 and settings.gradient_scale != AUTO
         return dataclasses.replace(
-            self.plain_formula(),
+            self.plain_options(),
             compress=compress,
             compressed_type=DType.bfloat16 if is_bf16 else DType.float16,
             compression_scale=float(settings.gradient_scale) if has_scale else 1.0,

@@ -68,7 +68,7 @@ class Layout:
 
     def _class_for(self, member: Member) -> type[Bucket]:
         settings = self._origin.job.settings
-        if self._origin.team.size == 1:
+        if self._origin.comm.size == 1:
             return Bucket
         if scattering.is_worthwhile(self._origin, member):
             return scattering.ScatteredBucket

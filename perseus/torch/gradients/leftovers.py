@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import torch
 
 from perseus.job import current
-from perseus.torch import objects
 from perseus.torch.gradients.carry import Amount, Carry
 from perseus.torch.gradients.course import Progress
 from perseus.torch.gradients.reducer import Reducer
+from perseus.torch.ops import objects
 
 
 def _carries(reducer: Reducer) -> Iterator[tuple[tuple[str, str], Carry]]:
@@ -59,7 +59,7 @@ class Leftovers:
         has_share = self._has_share or any(carry.kept for _, carry in _carries(reducer))
         self._has_share = True
         own = course.progress.updates, course.progress.held_steps, has_share
-        everyone = objects.allgather_object(own, "leftovers", job.teams.world)
+        everyone = objects.allgather_object(own, "leftovers", job.comms.world)
         course.progress.updates, course.progress.held_steps, _ = everyone[0]
         holders = [rank for rank, told in everyone.items() if told == (*everyone[0][:2], True)]
         is_mean = reducer.method.average and reducer.method.ranks is None

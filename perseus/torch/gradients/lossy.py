@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 
 import torch
 
-from perseus.torch import cuda, tensors
-from perseus.torch.formula import Reduction
+from perseus.torch import cuda
 from perseus.torch.gradients.bucket import Bucket, Member, Origin
 from perseus.torch.gradients.carry import Amount, add_into, finite_marks, wide_type
 from perseus.torch.gradients.gradient import Choice
+from perseus.torch.ops import tensors
+from perseus.torch.ops.options import Reduction
 
 
 class LossyBucket(Bucket):

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from perseus.errors import NonFiniteGradientError
-from perseus.job.teams import Team
-from perseus.torch import objects
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import loose
 from perseus.torch.gradients.gradient import Gradient
+from perseus.torch.ops import objects
 
 _MOST_SHOWN = 5
 
 
-def raise_if_not_finite(label: str, gradients: Sequence[Gradient], team: Team) -> None:
+def raise_if_not_finite(label: str, gradients: Sequence[Gradient], comm: Communicator) -> None:
     """Reduced gradients are the same on all ranks, so all ranks raise or none does."""
     bad = [
         gradient
@@ -25,20 +25,22 @@ def raise_if_not_finite(label: str, gradients: Sequence[Gradient], team: Team) -
     ]
     if bad:
         own = [gradient.name for gradient in bad if not gradient.own_is_finite]
-        raise_naming([gradient.name for gradient in bad], gather_culprits(label, own, team))
+        raise_naming([gradient.name for gradient in bad], gather_culprits(label, own, comm))
 
 
-def raise_if_any_own_is_not_finite(label: str, gradients: Sequence[Gradient], team: Team) -> None:
+def raise_if_any_own_is_not_finite(
+    label: str, gradients: Sequence[Gradient], comm: Communicator
+) -> None:
     """For gradients that are not reduced."""
     grads = ((gradient.name, gradient.parameter.grad) for gradient in gradients)
     own = [name for name, grad in grads if grad is not None and not loose.is_finite(grad)]
-    by_rank = gather_culprits(label, own, team)
+    by_rank = gather_culprits(label, own, comm)
     if bad := sorted(set().union(*by_rank.values())):
         raise_naming(bad, by_rank)
 
 
-def gather_culprits(label: str, own: list[str], team: Team) -> dict[int, set[str]]:
-    return objects.allgather_object(set(own), f"{label}.nan check", team, skips_joined=True)
+def gather_culprits(label: str, own: list[str], comm: Communicator) -> dict[int, set[str]]:
+    return objects.allgather_object(set(own), f"{label}.nan check", comm, skips_joined=True)
 
 
 def raise_naming(bad: Sequence[str], by_rank: Mapping[int, set[str]]) -> None:

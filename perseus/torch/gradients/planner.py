@@ -24,7 +24,7 @@ class Planner:
         self._tuner: Tuner | None = None
         settings = origin.job.settings
         is_automatic = settings.gradient_scale == AUTO and not origin.method.uses_bf16(settings)
-        self._scales = AutomaticScales(origin) if is_automatic and origin.team.size > 1 else None
+        self._scales = AutomaticScales(origin) if is_automatic and origin.comm.size > 1 else None
         self.plan = Plan()
         self.planned: list[Gradient] = []
         self.replay: Replay | None = None
@@ -36,19 +36,19 @@ class Planner:
     def plan_anew(self, gradients: Sequence[Gradient]) -> set[Gradient]:
         """All ranks call this together. Returns the gradients that are fresh on any rank."""
         origin, settings = self._origin, self._origin.job.settings
-        is_deterministic = origin.course.agree(origin.label, origin.team)
+        is_deterministic = origin.course.agree(origin.label, origin.comm)
         accumulation.recall_unused(gradients, origin.course)
         self._layout, fresh = agree_on_layout(origin, gradients)
         self._tried, self._tuner = {}, None
         choice = origin.course.progress.choice
         self._adopt(choice or Choice())
-        if origin.team.size > 1 and settings.replays:
+        if origin.comm.size > 1 and settings.replays:
             self.replay = Replay(origin, self.plan)
         # PowerSGD's result depends on the buckets, and its few bytes leave nothing to tune.
         is_fixed = is_deterministic or settings.replays or settings.power_sgd or not settings.tunes
-        if origin.team.size > 1 and choice is None and not is_fixed:
+        if origin.comm.size > 1 and choice is None and not is_fixed:
             self._tuner = Tuner(origin, self._layout)
-        if origin.team.index == 0:
+        if origin.comm.index == 0:
             line = (
                 f"perseus: {origin.label} has {len(self.plan.buckets)} buckets, "
                 f"of {self._layout.total_bytes} bytes in all"
@@ -72,11 +72,11 @@ class Planner:
         if self._scales:
             self._scales.measure(self.planned, self.plan.buckets)
             self._scales.apply(self.plan.buckets)
-            self._origin.job.teams.arranged_without_some = True
+            self._origin.job.comms.arranged_without_some = True
 
     def after_round(self, seconds: float) -> None:
         if self._tuner and not self._tuner.is_over:
             self._adopt(self._tuner.after_round(seconds))
-            self._origin.job.teams.arranged_without_some = True
+            self._origin.job.comms.arranged_without_some = True
             if self._tuner.is_over:
                 self._tried = {}

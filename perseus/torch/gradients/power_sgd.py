@@ -104,8 +104,8 @@ class PowerSgdBucket(LossyBucket):
 
     def _sum(self, suffix: str, parts: list[torch.Tensor]) -> None:
         # All ranks have voted, so this is never withdrawn.
-        formula = dataclasses.replace(self.formula, is_gradient=False)
-        self._start(formula.for_type(self._wide), suffix, parts)
+        options = dataclasses.replace(self.options, is_gradient=False)
+        self._start(options.for_type(self._wide), suffix, parts)
 
     def goes_on(self) -> bool:
         if not self._awaits_left:

@@ -103,15 +103,15 @@ class Reducer:
                 if self._rounds.job is current.running():
                     self._rounds.settle([bucket])
         if gradient.scattered and self._rounds and adds_to_grad():
-            scattering.follow_replacement(gradient, self._rounds.team)
-            scattering.take_back(gradient, self._rounds.team)
+            scattering.follow_replacement(gradient, self._rounds.comm)
+            scattering.take_back(gradient, self._rounds.comm)
         if self.course.is_open:
             with self._hook_lock:
                 self._reopen(gradient)
         if not self._sums or self._rounds is None or self.course.holds:
             return
         if gradient.reduced is None or adds_to_grad():
-            gradient.undo_sum(self._rounds.team.size)
+            gradient.undo_sum(self._rounds.comm.size)
 
     def _reopen(self, gradient: Gradient) -> None:
         """There has been a round since the last step. It counts if its gradients still stand."""
@@ -202,13 +202,13 @@ class Reducer:
             self._labelled_for = weakref.ref(job)
         if job is None or self.method.adasum:
             return None
-        team = self.method.team_in(job)
-        if self._rounds and (self._rounds.team, self._rounds.epoch) != (team, job.teams.epoch):
+        comm = self.method.comm_in(job)
+        if self._rounds and (self._rounds.comm, self._rounds.epoch) != (comm, job.comms.epoch):
             self._rounds.settle()
             self._forget_plan()
         has_work_alone = job.settings.nan_check or job.settings.accumulated_steps > 1
-        if self._rounds is None and team and (team.size > 1 or has_work_alone):
-            self._rounds = Rounds(Origin(job, team, self.label, self.method, self.course))
+        if self._rounds is None and comm and (comm.size > 1 or has_work_alone):
+            self._rounds = Rounds(Origin(job, comm, self.label, self.method, self.course))
             self._patience = job.settings.timeout
         return self._rounds
 
@@ -239,7 +239,7 @@ class Reducer:
             self._patience = -1.0
         self._witness = None
         for gradient in self.gradients if self.method.shards else ():
-            scattering.follow_replacement(gradient, rounds.team)
+            scattering.follow_replacement(gradient, rounds.comm)
         for gradient in self.gradients:
             if gradient.parameter.grad is not gradient.reduced and not (
                 gradient.bucket and gradient.bucket.is_working_on(gradient.parameter.grad)
@@ -252,7 +252,7 @@ class Reducer:
     def gather(self) -> None:
         """After `synchronize()`: makes the gradients whole of which each rank has a stretch."""
         if self.method.shards and self._rounds:
-            scattering.gather(self.gradients, f"{self.label}.gradients", self._rounds.team)
+            scattering.gather(self.gradients, f"{self.label}.gradients", self._rounds.comm)
 
     def _require_sense(self, job: Job) -> None:
         self.method.require_sense(job.settings)
@@ -296,7 +296,7 @@ class Reducer:
 
     def check_finite(self) -> None:
         if self._rounds is not None and self._rounds.job.settings.nan_check:
-            nan_check.raise_if_not_finite(self.label, self.gradients, self._rounds.team)
+            nan_check.raise_if_not_finite(self.label, self.gradients, self._rounds.comm)
 
     def abandon_step(self) -> None:
         """The job has ended in the middle of one, and its gradients are dropped."""

@@ -37,7 +37,7 @@ class Replay:
         self._steps = 0
 
     def _use_of(self, votes: np.ndarray) -> np.ndarray:
-        return votes[ballot.NEEDS_PLAN : -self._origin.team.size]
+        return votes[ballot.NEEDS_PLAN : -self._origin.comm.size]
 
     def needs_vote(self, votes: np.ndarray, at_step: bool) -> bool:
         if self.is_on and at_step and not self._use_of(votes).any():
@@ -52,7 +52,7 @@ class Replay:
         if self.is_on and not is_as_before:
             self.depart(self._difference(votes, gradients))
         mark = _PRESENT + _AS_BEFORE * is_as_before + _STEP * (self._steps % _STEP_CYCLE)
-        votes[self._origin.team.index - self._origin.team.size] = mark
+        votes[self._origin.comm.index - self._origin.comm.size] = mark
 
     def _difference(self, votes: np.ndarray, gradients: Sequence[Gradient]) -> str:
         flags = ballot.FLAG_COUNT - ballot.NEEDS_PLAN
@@ -69,24 +69,24 @@ class Replay:
 
     def count(self, votes: np.ndarray, at_step: bool) -> None:
         """After the vote."""
-        team = self._origin.team
-        marks = votes[-team.size :]
+        comm = self._origin.comm
+        marks = votes[-comm.size :]
         if self.is_on:
-            for rank, mark in zip(team.ranks, marks):
-                if mark != marks[team.index]:
+            for rank, mark in zip(comm.ranks, marks):
+                if mark != marks[comm.index]:
                     self.depart(f"rank {rank} {'is at another step' if mark else 'has joined'}")
             self._steps += at_step
         elif self._use_of(votes).any():
             is_plain = not votes[ballot.NEEDS_PLAN] and not votes[ballot.CAME_AGAIN]
             is_equal = is_plain and bool((marks & _AS_BEFORE).all())
             self._equal_rounds = self._equal_rounds + 1 if is_equal else 1
-            self._own, self._pooled = self._next_own, votes[ballot.FLAG_COUNT : -team.size]
-            self._origin.job.teams.arranged_without_some |= not marks.all()
+            self._own, self._pooled = self._next_own, votes[ballot.FLAG_COUNT : -comm.size]
+            self._origin.job.comms.arranged_without_some |= not marks.all()
 
     def start_if_learnt(self, votes: np.ndarray) -> None:
         """When a round has ended on all ranks in `step()`."""
-        origin, teams = self._origin, self._origin.job.teams
-        if self.is_on or self._equal_rounds < _EQUAL_ROUNDS or not votes[-origin.team.size :].all():
+        origin, comms = self._origin, self._origin.job.comms
+        if self.is_on or self._equal_rounds < _EQUAL_ROUNDS or not votes[-origin.comm.size :].all():
             return
         self.is_on = True
         used = {gradient for gradient, flag in zip(self._planned, self._pooled) if flag}
@@ -96,19 +96,19 @@ class Replay:
                 break
             self.early += [bucket] if count else []
         # Two optimizers' buckets could cross on the lane, so the one that learnt last has it.
-        if teams.replay_channel is not None and origin.team is teams.world:
-            if earlier := teams.replay_user():
+        if comms.replay_channel is not None and origin.comm is comms.world:
+            if earlier := comms.replay_user():
                 earlier.leave_lane()
-            teams.replay_user = weakref.ref(self)
+            comms.replay_user = weakref.ref(self)
             for bucket in self._plan.buckets:
-                bucket.channel = teams.replay_channel if bucket.gpu is None else bucket.channel
-        if origin.team.index == 0:
+                bucket.channel = comms.replay_channel if bucket.gpu is None else bucket.channel
+        if origin.comm.index == 0:
             line = f"perseus: {origin.label}: replaying the order of {len(used)} gradients"
             summary.say(origin.job.settings, line)
 
     def leave_lane(self) -> None:
         for bucket in self._plan.buckets:
-            bucket.channel = self._origin.team.channel
+            bucket.channel = self._origin.comm.channel
 
     def end_job(self, how: str) -> str:
         """Returns the reason, which the other ranks raise."""

@@ -19,12 +19,12 @@ import torch
 from perseus._core import ReduceOp
 from perseus.errors import HorovodInternalError
 from perseus.torch import cuda
-from perseus.torch.formula import Formula
 from perseus.torch.gradients import accumulation, ballot, downsampling, loose, scattering
 from perseus.torch.gradients.arrivals import NEVER
 from perseus.torch.gradients.bucket import Bucket, Origin
 from perseus.torch.gradients.gradient import Gradient
 from perseus.torch.gradients.planner import Planner
+from perseus.torch.ops.options import ReduceOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Patience:
 
 class Rounds:
     def __init__(self, origin: Origin) -> None:
-        self.job, self.team = origin.job, origin.team
-        self.epoch = self.job.teams.epoch
+        self.job, self.comm = origin.job, origin.comm
+        self.epoch = self.job.comms.epoch
         self._label, self._method, self._course = origin.label, origin.method, origin.course
         self._course.window = self.job.settings.accumulated_steps
         self._planner = Planner(origin)
-        self._vote = Formula(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core
+        self._vote = ReduceOptions(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core
         self._incomplete: list[Bucket] = []  # those that this pass may still send
         self._began: float | None = None
         self._wants_plan = False
@@ -125,7 +125,7 @@ class Rounds:
             cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
         self._recall_unused(gradients, at_step)
         end = ballot.FLAG_COUNT + len(planner.planned)
-        votes = np.zeros(end + (self.team.size if replay else 0), np.uint8)
+        votes = np.zeros(end + (self.comm.size if replay else 0), np.uint8)
         votes[ballot.MORE_TO_COME] = not at_step
         votes[ballot.HOLDS if self._course.holds else ballot.UPDATES] = self.knows_progress
         votes[ballot.NEEDS_PLAN], self._wants_plan = self._wants_plan, False
@@ -172,7 +172,7 @@ class Rounds:
 
     def _pool(self, votes: np.ndarray, patience: Patience | None) -> bool:
         address, count, name = votes.ctypes.data, len(votes), f"{self._label}.vote"
-        handle = self.team.channel.allreduce(
+        handle = self.comm.channel.allreduce(
             self._vote, name, (count,), address, address, count, None, votes, False
         )
         if patience is None:
@@ -196,7 +196,7 @@ class Rounds:
         gradients = planner.planned if used is None else [g for g in planner.planned if g in used]
         if course.holds:
             sparse = {gradient for gradient, is_sparse in planner.plan.loose if is_sparse}
-            accumulation.hold(gradients, sparse, course, f"{self._label}.held", self.team)
+            accumulation.hold(gradients, sparse, course, f"{self._label}.held", self.comm)
         else:
             if self._method.sums or self._method.shards or course.window > 1:
                 self._prepare([g for g in gradients if not (g.bucket and g.bucket.handle)])
@@ -205,14 +205,14 @@ class Rounds:
         if self.job.settings.carrying:
             course.is_spoiled = not all(gradient.result_is_finite for gradient in gradients)
             course.note_results(planner.planned[::-1])
-            self.job.teams.arranged_without_some = True
+            self.job.comms.arranged_without_some = True
         return not course.holds
 
     def _prepare(self, unsent: Sequence[Gradient]) -> None:
         for gradient in unsent if self._method.sums else ():
-            gradient.undo_sum(self.team.size)
+            gradient.undo_sum(self.comm.size)
         for gradient in unsent if self._method.shards else ():
-            scattering.take_back(gradient, self.team)
+            scattering.take_back(gradient, self.comm)
         if self._course.window > 1:
             accumulation.merge(unsent, self._course)
 
@@ -232,7 +232,7 @@ class Rounds:
         ]
         check = self.job.settings.checks_finite
         stores = [
-            loose.send(each, f"{self._label}.{each.name}", sparse, self._method, self.team, check)
+            loose.send(each, f"{self._label}.{each.name}", sparse, self._method, self.comm, check)
             for each, sparse in plan.loose
             if used is None or each in used
         ]
@@ -254,7 +254,7 @@ class Rounds:
         for store in stores:
             store()
         if scattered:
-            scattering.mark_norms(scattered, f"{self._label}.norms of gradients", self.team)
+            scattering.mark_norms(scattered, f"{self._label}.norms of gradients", self.comm)
 
     def settle(self, buckets: Sequence[Bucket] = ()) -> None:
         """Waits until these buckets, or else all, are not in flight, and so may be touched."""

@@ -1,7 +1,7 @@
 """For a sharded optimizer, each rank gets only its own stretch of a large gradient.
 
 The rest of its `.grad` becomes zero, but for one element that holds the norm of the other ranks'
-stretches. So the 2-norm is that of the whole gradient, and it is finite on all ranks or on none:
+shards. So the 2-norm is that of the whole gradient, and it is finite on all ranks or on none:
 clipping by norm and GradScaler work unchanged.
 """
 
@@ -14,16 +14,17 @@ from collections.abc import Collection, Sequence
 import torch
 
 from perseus._core import Compress
-from perseus.job.teams import Team
-from perseus.torch import collectives, cuda, stretches
-from perseus.torch.formula import Formula
+from perseus.job.communicators import Communicator
+from perseus.torch import cuda
 from perseus.torch.gradients import loose
 from perseus.torch.gradients.bucket import Bucket, Member, Origin
 from perseus.torch.gradients.gradient import Choice, Gradient
+from perseus.torch.ops import collectives, shards
+from perseus.torch.ops.options import ReduceOptions
 
 # Below this, an operation of its own costs a tensor more than the bytes that it saves.
 _FEWEST_ELEMENTS = 1 << 16
-_SUM = Formula()
+_SUM = ReduceOptions()
 
 
 def is_worthwhile(origin: Origin, member: Member) -> bool:
@@ -31,7 +32,7 @@ def is_worthwhile(origin: Origin, member: Member) -> bool:
     job, method = origin.job, origin.method
     if not (method.shards and method.average) or job.settings.carrying or job.settings.replays:
         return False
-    where = method.bucket_formula(job.settings, member.gpu is not None, Choice()).compress
+    where = method.bucket_options(job.settings, member.gpu is not None, Choice()).compress
     is_inside_host = where == Compress.BETWEEN_HOSTS and len(job.placement.hosts) == 1
     is_exact = member.dtype is torch.float64 or where == Compress.NOWHERE or is_inside_host
     is_wide = member.dtype in (torch.float32, torch.float64)
@@ -45,7 +46,7 @@ class ScatteredBucket(Bucket):
         self, origin: Origin, name: str, members: Sequence[Member], choice: Choice
     ) -> None:
         super().__init__(origin, name, members, choice)
-        self._team, self._checks = origin.team, origin.job.settings.nan_check
+        self._comm, self._checks = origin.comm, origin.job.settings.nan_check
         self._own_is_finite = True
 
     def send_if_all_fit(self, streams: Collection[int]) -> None:
@@ -54,16 +55,16 @@ class ScatteredBucket(Bucket):
             self.send(self.members)
 
     def send(self, members: Sequence[Member]) -> None:
-        [member], team = members, self._team
-        take_back(member.gradient, team)
+        [member], comm = members, self._comm
+        take_back(member.gradient, comm)
         grad = self._grad_of(member)
         if grad is not None and grad.stride() != member.strides:
             grad.data = torch.empty_strided(
                 member.shape, member.strides, dtype=self.dtype, device=self._device
             ).copy_(grad)
-        flat = stretches.flat(self._buffer_for(member, grad))
+        flat = shards.flat(self._buffer_for(member, grad))
         self._own_is_finite = not self._checks or loose.is_finite(flat)
-        own = flat[stretches.of_rank(len(flat), team)]
+        own = flat[shards.of_rank(len(flat), comm)]
         place = None if self.gpu is None else (self.gpu, [cuda.current_stream(self.gpu)])
         self.handle = self.channel.reducescatter(
             self._reduction.core,
@@ -71,8 +72,8 @@ class ScatteredBucket(Bucket):
             flat.shape,
             flat.data_ptr(),
             own.data_ptr(),
-            stretches.lengths(len(flat), team.size),
-            team.index,
+            shards.lengths(len(flat), comm.size),
+            comm.index,
             place,
             flat,
             False,
@@ -85,10 +86,10 @@ class ScatteredBucket(Bucket):
         return set() if self._own_is_finite else {0}, set()
 
 
-def _parts(grad: torch.Tensor, team: Team) -> tuple[torch.Tensor, list[torch.Tensor]]:
+def _parts(grad: torch.Tensor, comm: Communicator) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """This rank's stretch, and what lies before and after it."""
-    flat = stretches.flat(grad)
-    own = stretches.of_rank(len(flat), team)
+    flat = shards.flat(grad)
+    own = shards.of_rank(len(flat), comm)
     return flat[own], [each for each in (flat[: own.start], flat[own.stop :]) if len(each)]
 
 
@@ -98,7 +99,7 @@ def still_scattered(gradient: Gradient) -> torch.Tensor | None:
     return grad if grad is gradient.parameter.grad else None
 
 
-def follow_replacement(gradient: Gradient, team: Team) -> None:
+def follow_replacement(gradient: Gradient, comm: Communicator) -> None:
     """Such as `p.grad = p.grad / n`, in the step in which it was scattered."""
     grad = gradient.parameter.grad
     if (
@@ -109,7 +110,7 @@ def follow_replacement(gradient: Gradient, team: Team) -> None:
     ):
         return
     is_alike = not grad.is_sparse and grad.stride() == gradient.reduced.stride()
-    others = _parts(grad, team)[1] if is_alike else []
+    others = _parts(grad, comm)[1] if is_alike else []
     if not others or others[0][1:].any() or any(each.any() for each in others[1:]):
         raise RuntimeError(
             f"the gradient of {gradient.name!r} was replaced when this rank had only its share of "
@@ -118,30 +119,30 @@ def follow_replacement(gradient: Gradient, team: Team) -> None:
     gradient.scattered, gradient.reduced = weakref.ref(grad), grad
 
 
-def take_back(gradient: Gradient, team: Team) -> None:
+def take_back(gradient: Gradient, comm: Communicator) -> None:
     """Makes `.grad` this rank's part of the mean again, so that more can be added and sent."""
     grad, gradient.scattered = still_scattered(gradient), None
     if grad is not None:
-        own, others = _parts(grad, team)
-        own.mul_(team.size)
+        own, others = _parts(grad, comm)
+        own.mul_(comm.size)
         for each in others:
             each.zero_()
         gradient.fresh = True
 
 
-def mark_norms(gradients: Sequence[Gradient], name: str, team: Team) -> None:
+def mark_norms(gradients: Sequence[Gradient], name: str, comm: Communicator) -> None:
     """All ranks call this, with the gradients that they have just scattered."""
     grads = {
         index: grad
         for index, each in enumerate(gradients)
         if (grad := still_scattered(each)) is not None
     }
-    parts = {index: _parts(grad, team) for index, grad in grads.items()}
-    squares = torch.zeros(len(gradients), team.size, dtype=torch.float64, device="cpu")
+    parts = {index: _parts(grad, comm) for index, grad in grads.items()}
+    squares = torch.zeros(len(gradients), comm.size, dtype=torch.float64, device="cpu")
     if parts:
         own = torch.stack([torch.dot(own, own).double() for own, _ in parts.values()])
-        squares[list(parts), team.index] = own.cpu()
-    collectives.allreduce(squares, name, _SUM, in_place=True, wait=True, team=team)
+        squares[list(parts), comm.index] = own.cpu()
+    collectives.allreduce(squares, name, _SUM, in_place=True, wait=True, comm=comm)
     for index, (gradient, by_rank) in enumerate(zip(gradients, squares.tolist())):
         total = sum(by_rank)
         gradient.result_is_finite = math.isfinite(total)
@@ -149,13 +150,13 @@ def mark_norms(gradients: Sequence[Gradient], name: str, team: Team) -> None:
         for each in others:
             each.zero_()
         if others:
-            del by_rank[team.index]
+            del by_rank[comm.index]
             others[0][0] = math.sqrt(sum(by_rank)) if gradient.result_is_finite else total
 
 
-def gather(gradients: Sequence[Gradient], name: str, team: Team) -> None:
+def gather(gradients: Sequence[Gradient], name: str, comm: Communicator) -> None:
     """All ranks call this. Afterwards each has the whole of every gradient."""
     grads = [grad for each in gradients if (grad := still_scattered(each)) is not None]
     for gradient in gradients:
         gradient.scattered = None
-    stretches.gather(list(map(stretches.flat, grads)), name, team)
+    shards.gather(list(map(shards.flat, grads)), name, comm)

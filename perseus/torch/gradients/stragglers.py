@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from perseus.job import summary
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
 from perseus.settings import LogLevel
-from perseus.torch import collectives
-from perseus.torch.formula import MAXIMUM
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 
 _FEWEST_STEPS = 4
 _SHORTEST_WINDOW = 10
@@ -38,9 +38,9 @@ def find(times: Mapping[int, tuple[float, float]]) -> Iterator[tuple[int, float]
 
 
 class Stopwatch:
-    def __init__(self, job: Job, team: Team, label: str) -> None:
-        self.key = job, team, job.teams.joins
-        self._job, self._team = job, team
+    def __init__(self, job: Job, comm: Communicator, label: str) -> None:
+        self.key = job, comm, job.comms.joins
+        self._job, self._comm = job, comm
         self._name = f"{label}.perf check"
         self._interval = job.settings.perf_check_steps
         window = max(self._interval, _SHORTEST_WINDOW)
@@ -58,13 +58,13 @@ class Stopwatch:
             self._compare()
 
     def _compare(self) -> None:
-        team, gpu = self._team, self._job.engine.claimed_gpu()
+        comm, gpu = self._comm, self._job.engine.claimed_gpu()
         # A table with a row for each rank. That of a rank which has joined stays negative.
-        table = torch.full((team.size, 3), -1.0, dtype=torch.float64, device="cpu")
+        table = torch.full((comm.size, 3), -1.0, dtype=torch.float64, device="cpu")
         own = [*np.quantile(self._own_times, [0.25, 0.5]), -1 if gpu is None else gpu]
-        table.numpy()[team.index] = own
-        collectives.allreduce(table, self._name, MAXIMUM, in_place=True, wait=True, team=team)
-        rows = {rank: row for rank, row in zip(team.ranks, table.tolist()) if row[1] >= 0}
+        table.numpy()[comm.index] = own
+        collectives.allreduce(table, self._name, MAXIMUM, in_place=True, wait=True, comm=comm)
+        rows = {rank: row for rank, row in zip(comm.ranks, table.tolist()) if row[1] >= 0}
         if min(rows) != self._job.placement.rank:
             return
         for rank, usual in find({rank: (row[0], row[1]) for rank, row in rows.items()}):

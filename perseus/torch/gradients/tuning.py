@@ -14,11 +14,11 @@ import torch
 from perseus._core import ReduceOp
 from perseus.job import summary
 from perseus.job.placement import count
-from perseus.torch import collectives
-from perseus.torch.formula import Formula
 from perseus.torch.gradients.bucket import Origin
 from perseus.torch.gradients.gradient import Choice
 from perseus.torch.gradients.layout import Layout
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import ReduceOptions
 
 _WARM_ROUNDS = 2
 _TURNS = 5
@@ -30,7 +30,7 @@ _MARGINS = {"size_factor": 0.03, "lanes": 0.03, "is_flat": 0.1}
 _MANY_BYTES, _SLOW_BYTES_PER_SECOND = 1 << 20, 250e6
 
 _DEFAULT = Choice()
-_MINIMUM = Formula(ReduceOp.MIN)
+_MINIMUM = ReduceOptions(ReduceOp.MIN)
 
 
 class Tuner:
@@ -60,7 +60,7 @@ class Tuner:
             "lanes" in settings.given and "no_lane_tuning" not in settings.given
         )
         # A process set has one lane, and on two networks each lane has its own.
-        if not (is_pinned or settings.two_networks) and self._origin.team is job.teams.world:
+        if not (is_pinned or settings.two_networks) and self._origin.comm is job.comms.world:
             most = min(settings.lanes, len(layout.grouping(_DEFAULT)))
             fewer = sorted({1, settings.lanes // 2} & set(range(1, most)))
             found.update({Choice(lanes=lanes): "lanes" for lanes in fewer})
@@ -70,9 +70,9 @@ class Tuner:
 
     def _has_two_levels(self) -> bool:
         """NCCL's levels are fixed when its communicators are made."""
-        job, team = self._origin.job, self._origin.team
-        hosts = sum(not set(ranks).isdisjoint(team.ranks) for ranks in job.placement.hosts)
-        return 1 < hosts < team.size and self._layout.gpu is None
+        job, comm = self._origin.job, self._origin.comm
+        hosts = sum(not set(ranks).isdisjoint(comm.ranks) for ranks in job.placement.hosts)
+        return 1 < hosts < comm.size and self._layout.gpu is None
 
     def after_round(self, seconds: float) -> Choice:
         """All ranks call this. Returns the choice for the next round."""
@@ -85,8 +85,8 @@ class Tuner:
     def _end_turn(self) -> None:
         # The least time is that of the rank which came last, and so waited for no other.
         table = torch.tensor(self._own_seconds, dtype=torch.float64, device="cpu")
-        name, team = f"{self._origin.label}.tuning", self._origin.team
-        collectives.allreduce(table, name, _MINIMUM, in_place=True, wait=True, team=team)
+        name, comm = f"{self._origin.label}.tuning", self._origin.comm
+        collectives.allreduce(table, name, _MINIMUM, in_place=True, wait=True, comm=comm)
         self._own_seconds = []
         if self._rounds == _WARM_ROUNDS:
             total = self._layout.total_bytes
@@ -117,7 +117,7 @@ class Tuner:
             if ratios[choice] < 1 - _MARGINS[field]:
                 chosen = dataclasses.replace(chosen, **{field: getattr(choice, field)})
         self._origin.course.progress.choice = chosen
-        if self._origin.team.index == 0:
+        if self._origin.comm.index == 0:
             summary.say(self._origin.job.settings, self._describe(chosen))
         return chosen
 

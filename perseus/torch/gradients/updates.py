@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from perseus._core import Kind
-from perseus.job.teams import Team
-from perseus.torch import collectives, handles
-from perseus.torch.formula import Formula
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients.gradient import Compressor
 from perseus.torch.gradients.reducer import Reducer
+from perseus.torch.ops import collectives, handles
+from perseus.torch.ops.options import ReduceOptions
 
 
 def is_told_to_skip(optimizer: Any) -> bool:
@@ -24,7 +24,7 @@ def is_told_to_skip(optimizer: Any) -> bool:
 
 @contextlib.contextmanager
 def combining(
-    reducer: Reducer, formula: Formula, compressor: Compressor, team: Team
+    reducer: Reducer, options: ReduceOptions, compressor: Compressor, comm: Communicator
 ) -> Iterator[None]:
     """Around a step. If that fails on any rank, all ranks raise and keep their old weights."""
     name = f"{reducer.label}.updates"
@@ -32,17 +32,17 @@ def combining(
     weights = [each.detach() for each in in_order if each.requires_grad or each.grad is not None]
     before = [each.clone() for each in weights]
     try:
-        with handles.refusing(Kind.ALLREDUCE, name, team):
+        with handles.refusing(Kind.ALLREDUCE, name, comm):
             yield
             changes = [compressor.compress(now.sub_(old)) for now, old in zip(weights, before)]
 
-        def start(collector: Team) -> list[handles.Handle]:
+        def start(collector: Communicator) -> list[handles.Handle]:
             return [
-                collectives.allreduce(each, None, formula, True, team=collector)
+                collectives.allreduce(each, None, options, True, comm=collector)
                 for each, _ in changes
             ]
 
-        combined = handles.group(Kind.ALLREDUCE, name, start, team, wait=True).result()
+        combined = handles.group(Kind.ALLREDUCE, name, start, comm, wait=True).result()
         for old, change, (_, context) in zip(before, combined, changes):
             old.add_(compressor.decompress(change, context))
     finally:

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from perseus._core import Compress
-from perseus.torch import collectives
-from perseus.torch.formula import MAXIMUM
 from perseus.torch.gradients.bucket import Bucket, Origin
 from perseus.torch.gradients.gradient import Gradient
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 
 # The largest sum is brought near this. It may grow 16-fold before FP16 overflows and is sent again.
 _TARGET_EXPONENT = 12
@@ -25,7 +25,7 @@ class AutomaticScales:
         self._origin = origin
         self._peaks: dict[Gradient, float] = {}  # of the sum on the wire
         method = origin.method
-        self._sum_by_result = origin.team.size / method.predivide if method.average else 1.0
+        self._sum_by_result = origin.comm.size / method.predivide if method.average else 1.0
 
     def measure(self, planned: Sequence[Gradient], buckets: Sequence[Bucket]) -> None:
         """All ranks call this after a round. A rank may have missed a result, so they compare."""
@@ -37,8 +37,8 @@ class AutomaticScales:
             for (gradient, _), peak in zip(results, peaks):
                 found[gradient] = max(found[gradient], peak if math.isfinite(peak) else -1.0)
         table = torch.tensor(list(found.values()), dtype=torch.float64, device="cpu")
-        name, team = f"{self._origin.label}.scales", self._origin.team
-        collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, team=team)
+        name, comm = f"{self._origin.label}.scales", self._origin.comm
+        collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, comm=comm)
         for gradient, peak in zip(planned, table.tolist()):
             if peak >= 0:
                 earlier = self._peaks.get(gradient, 0.0) * _DECAY
@@ -49,15 +49,15 @@ class AutomaticScales:
         for bucket in filter(self._has_scale, buckets):
             peaks = [self._peaks[m.gradient] for m in bucket.members if m.gradient in self._peaks]
             if not peaks:
-                bucket.use(dataclasses.replace(bucket.usual_formula, compress=Compress.NOWHERE))
+                bucket.use(dataclasses.replace(bucket.usual_options, compress=Compress.NOWHERE))
                 continue
             exponent = _TARGET_EXPONENT - math.frexp(max(peaks))[1] if any(peaks) else math.inf
             scale = 2.0 ** max(min(exponent, _LARGEST_EXPONENT), -_LARGEST_EXPONENT)
-            if not bucket.formula.compresses or bucket.formula.compression_scale != scale:
-                bucket.use(dataclasses.replace(bucket.usual_formula, compression_scale=scale))
+            if not bucket.options.compresses or bucket.options.compression_scale != scale:
+                bucket.use(dataclasses.replace(bucket.usual_options, compression_scale=scale))
 
     def _has_scale(self, bucket: Bucket) -> bool:
-        where = bucket.usual_formula.compress
+        where = bucket.usual_options.compress
         spans_hosts = len(self._origin.job.placement.hosts) > 1
         stays_in_host = where == Compress.BETWEEN_HOSTS and not spans_hosts
         return bucket.dtype is torch.float32 and where != Compress.NOWHERE and not stays_in_host

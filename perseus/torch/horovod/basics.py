@@ -12,7 +12,6 @@ import torch
 from perseus.errors import HorovodInternalError
 from perseus.job import current, elastic
 from perseus.strategy import Strategy
-from perseus.torch import joining
 from perseus.torch.gradients import loss_scale
 from perseus.torch.horovod.process_sets import ProcessSet as ProcessSet
 from perseus.torch.horovod.process_sets import (
@@ -21,6 +20,7 @@ from perseus.torch.horovod.process_sets import (
     global_process_set,
     is_communicator,
 )
+from perseus.torch.ops import joining
 
 _last_arguments: tuple[Any, Any] = None, None
 

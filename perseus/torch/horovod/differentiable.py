@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from perseus._core import Kind, ReduceOp
-from perseus.job.teams import Team
-from perseus.torch import collectives, handles, rows
-from perseus.torch.formula import AVERAGE, Formula
-from perseus.torch.handles import Handle
+from perseus.job.communicators import Communicator
+from perseus.torch.ops import collectives, handles, rows
+from perseus.torch.ops.handles import Handle
+from perseus.torch.ops.options import AVERAGE, ReduceOptions
 
 Tensors = Sequence[torch.Tensor]
 Linear = Callable[[Tensors], Tensors]
-Start = Callable[[torch.Tensor, "str | None", Team, bool], Handle]
+Start = Callable[[torch.Tensor, "str | None", Communicator, bool], Handle]
 
 
 def is_needed(tensor: Any) -> bool:
@@ -28,21 +28,21 @@ def is_needed(tensor: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    team: Team
+    comm: Communicator
     name: str | None
     is_group: bool = False
 
     def unnamed(self) -> Call:
-        return Call(self.team, None, self.is_group)
+        return Call(self.comm, None, self.is_group)
 
     def run(self, kind: Kind, start: Start, tensors: Tensors) -> Tensors:
         if not self.is_group:
-            return [start(tensors[0], self.name, self.team, True).result()]
+            return [start(tensors[0], self.name, self.comm, True).result()]
 
-        def start_all(collector: Team) -> list[Handle]:
+        def start_all(collector: Communicator) -> list[Handle]:
             return [start(tensor, None, collector, False) for tensor in tensors]
 
-        return handles.group(kind, self.name, start_all, self.team, wait=True).result()  # type: ignore[no-any-return]
+        return handles.group(kind, self.name, start_all, self.comm, wait=True).result()  # type: ignore[no-any-return]
 
 
 class _Collective(torch.autograd.Function):
@@ -62,13 +62,13 @@ def _apply(run: Linear, adjoint: Linear, tensors: Tensors) -> Tensors:
     return run(tensors)
 
 
-def allreduce(tensors: Tensors, call: Call, formula: Formula) -> Tensors:
-    def start(tensor: torch.Tensor, name: str | None, team: Team, wait: bool) -> Handle:
-        return collectives.allreduce(tensor, name, formula, False, wait, team)
+def allreduce(tensors: Tensors, call: Call, options: ReduceOptions) -> Tensors:
+    def start(tensor: torch.Tensor, name: str | None, comm: Communicator, wait: bool) -> Handle:
+        return collectives.allreduce(tensor, name, options, False, wait, comm)
 
     return _apply(
         lambda inputs: call.run(Kind.ALLREDUCE, start, inputs),
-        lambda grads: allreduce(grads, call.unnamed(), formula),
+        lambda grads: allreduce(grads, call.unnamed(), options),
         tensors,
     )
 
@@ -79,8 +79,8 @@ def allgather(tensors: Tensors, call: Call, stack: bool) -> Tensors:
     def run(inputs: Tensors) -> Tensors:
         received = []
 
-        def start(tensor: torch.Tensor, name: str | None, team: Team, wait: bool) -> Handle:
-            handle, each = rows.allgather(tensor, name, team, stack, wait)
+        def start(tensor: torch.Tensor, name: str | None, comm: Communicator, wait: bool) -> Handle:
+            handle, each = rows.allgather(tensor, name, comm, stack, wait)
             received.append(each)
             return handle
 
@@ -91,33 +91,33 @@ def allgather(tensors: Tensors, call: Call, stack: bool) -> Tensors:
     def adjoint(grads: Tensors) -> Tensors:
         means = allreduce(grads, call.unnamed(), AVERAGE)
         return [
-            mean.split(counts)[call.team.index].reshape(shape)
+            mean.split(counts)[call.comm.index].reshape(shape)
             for mean, (counts, shape) in zip(means, layouts)
         ]
 
     return _apply(run, adjoint, tensors)
 
 
-def reducescatter(tensors: Tensors, call: Call, formula: Formula) -> Tensors:
-    def start(tensor: torch.Tensor, name: str | None, team: Team, wait: bool) -> Handle:
-        return rows.reducescatter(tensor, name, formula, team, wait)
+def reducescatter(tensors: Tensors, call: Call, options: ReduceOptions) -> Tensors:
+    def start(tensor: torch.Tensor, name: str | None, comm: Communicator, wait: bool) -> Handle:
+        return rows.reducescatter(tensor, name, options, comm, wait)
 
     def adjoint(grads: Tensors) -> Tensors:
-        if formula.op != ReduceOp.SUM:
+        if options.op != ReduceOp.SUM:
             raise NotImplementedError("reducescatter has a gradient only with Average or Sum")
-        factor = formula.prescale * formula.postscale * (1 if formula.average else call.team.size)
+        factor = options.prescale * options.postscale * (1 if options.average else call.comm.size)
         return allgather([grad * factor for grad in grads], call.unnamed(), stack=False)
 
     return _apply(lambda inputs: call.run(Kind.REDUCESCATTER, start, inputs), adjoint, tensors)
 
 
 def broadcast(tensors: Tensors, call: Call, root: int) -> Tensors:
-    def start(tensor: torch.Tensor, name: str | None, team: Team, wait: bool) -> Handle:
-        return collectives.broadcast(tensor, root, name, False, wait, team)
+    def start(tensor: torch.Tensor, name: str | None, comm: Communicator, wait: bool) -> Handle:
+        return collectives.broadcast(tensor, root, name, False, wait, comm)
 
     def adjoint(grads: Tensors) -> Tensors:
         [mean] = allreduce(grads, call.unnamed(), AVERAGE)
-        return [mean if call.team.ranks[call.team.index] == root else torch.zeros_like(mean)]
+        return [mean if call.comm.ranks[call.comm.index] == root else torch.zeros_like(mean)]
 
     return _apply(lambda inputs: call.run(Kind.BROADCAST, start, inputs), adjoint, tensors)
 
@@ -129,7 +129,7 @@ def alltoall(tensors: Tensors, call: Call, splits: Any) -> Tensors:
 
     def run(inputs: Tensors) -> Tensors:
         nonlocal length
-        output, received = rows.alltoall(inputs[0], splits, call.name, call.team, True).result()
+        output, received = rows.alltoall(inputs[0], splits, call.name, call.comm, True).result()
         counts.extend(received.tolist())
         length = len(inputs[0])
         return output, received

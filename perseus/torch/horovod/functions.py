@@ -6,9 +6,9 @@ from typing import Any
 
 from perseus._core import Kind
 from perseus.job import current
-from perseus.torch import objects
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, team_of
+from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
 from perseus.torch.horovod.state import broadcast_optimizer_state, broadcast_parameters
+from perseus.torch.ops import objects
 
 __all__ = [
     "allgather_object",
@@ -26,8 +26,8 @@ def broadcast_object(
 ) -> Any:
     """Returns the root's `obj`, which must be picklable. The other ranks' `obj` is ignored."""
     name = name or "broadcast_object"
-    team = team_of(process_set, Kind.BROADCAST, f"{name}.length")
-    return objects.broadcast_object(obj, root_rank, name, team=team)
+    comm = comm_of(process_set, Kind.BROADCAST, f"{name}.length")
+    return objects.broadcast_object(obj, root_rank, name, comm=comm)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.job.teams import Team
-from perseus.torch import collectives, handles, rows
-from perseus.torch.formula import Formula
-from perseus.torch.handles import Handle
+from perseus.job.communicators import Communicator
 from perseus.torch.horovod import arguments, differentiable
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.differentiable import Call
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, team_of
+from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
 from perseus.torch.horovod.reduce_ops import Average
+from perseus.torch.ops import collectives, handles, rows
+from perseus.torch.ops.handles import Handle
+from perseus.torch.ops.options import ReduceOptions
 
 
 def _members(
-    kind: Kind, tensors: Iterable[torch.Tensor], name: str | None, team: Team
+    kind: Kind, tensors: Iterable[torch.Tensor], name: str | None, comm: Communicator
 ) -> list[torch.Tensor]:
-    with handles.refusing(kind, name, team):
+    with handles.refusing(kind, name, comm):
         return list(tensors)
 
 
@@ -33,27 +33,27 @@ def _start(
     kind: Kind,
     tensors: Iterable[torch.Tensor],
     name: str | None,
-    team: Team,
-    start: Callable[[torch.Tensor, Team], Handle],
+    comm: Communicator,
+    start: Callable[[torch.Tensor, Communicator], Handle],
     wait: bool = False,
 ) -> Handle:
     return handles.group(
-        kind, name, lambda group: [start(each, group) for each in tensors], team, wait
+        kind, name, lambda group: [start(each, group) for each in tensors], comm, wait
     )
 
 
 def _start_allreduce(
     tensors: Iterable[torch.Tensor],
     name: str | None,
-    formula: Formula,
-    team: Team,
+    options: ReduceOptions,
+    comm: Communicator,
     in_place: bool,
     wait: bool = False,
 ) -> Handle:
-    def start(tensor: torch.Tensor, group: Team) -> Handle:
-        return collectives.allreduce(tensor, None, formula, in_place, team=group)
+    def start(tensor: torch.Tensor, group: Communicator) -> Handle:
+        return collectives.allreduce(tensor, None, options, in_place, comm=group)
 
-    return _start(Kind.ALLREDUCE, tensors, name, team, start, wait)
+    return _start(Kind.ALLREDUCE, tensors, name, comm, start, wait)
 
 
 def grouped_allreduce(
@@ -67,7 +67,7 @@ def grouped_allreduce(
     process_set: ProcessSet = global_process_set,
 ) -> list[torch.Tensor]:
     """`allreduce` of each tensor. Differentiable."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE,
         name,
         average,
@@ -77,9 +77,9 @@ def grouped_allreduce(
         process_set,
         compression,
     )
-    members, call = _members(Kind.ALLREDUCE, tensors, name, team), Call(team, name, is_group=True)
+    members, call = _members(Kind.ALLREDUCE, tensors, name, comm), Call(comm, name, is_group=True)
     return arguments.compressed(
-        differentiable.allreduce, Kind.ALLREDUCE, members, call, formula, compression
+        differentiable.allreduce, Kind.ALLREDUCE, members, call, options, compression
     )
 
 
@@ -93,10 +93,10 @@ def grouped_allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> tuple[torch.Tensor, ...]:
     """`grouped_allreduce` in place."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return _start_allreduce(tensors, name, formula, team, in_place=True, wait=True).result()  # type: ignore[no-any-return]
+    return _start_allreduce(tensors, name, options, comm, in_place=True, wait=True).result()  # type: ignore[no-any-return]
 
 
 def grouped_allreduce_async(
@@ -109,10 +109,10 @@ def grouped_allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts a `grouped_allreduce`."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return _start_allreduce(tensors, name, formula, team, in_place=False)
+    return _start_allreduce(tensors, name, options, comm, in_place=False)
 
 
 def grouped_allreduce_async_(
@@ -125,10 +125,10 @@ def grouped_allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """`grouped_allreduce_async` in place."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return _start_allreduce(tensors, name, formula, team, in_place=True)
+    return _start_allreduce(tensors, name, options, comm, in_place=True)
 
 
 def grouped_allgather(
@@ -139,8 +139,8 @@ def grouped_allgather(
     stack: bool | None = None,
 ) -> tuple[torch.Tensor, ...]:
     """`allgather` of each tensor. Differentiable."""
-    team = team_of(process_set, Kind.ALLGATHER, name)
-    members, call = _members(Kind.ALLGATHER, tensors, name, team), Call(team, name, is_group=True)
+    comm = comm_of(process_set, Kind.ALLGATHER, name)
+    members, call = _members(Kind.ALLGATHER, tensors, name, comm), Call(comm, name, is_group=True)
     return tuple(differentiable.allgather(members, call, arguments.stacks(stack)))
 
 
@@ -153,10 +153,10 @@ def grouped_allgather_async(
 ) -> Handle:
     """Starts a `grouped_allgather`."""
 
-    def start(tensor: torch.Tensor, group: Team) -> Handle:
+    def start(tensor: torch.Tensor, group: Communicator) -> Handle:
         return rows.allgather(tensor, None, group, arguments.stacks(stack))[0]
 
-    return _start(Kind.ALLGATHER, tensors, name, team_of(process_set, Kind.ALLGATHER, name), start)
+    return _start(Kind.ALLGATHER, tensors, name, comm_of(process_set, Kind.ALLGATHER, name), start)
 
 
 def grouped_reducescatter(
@@ -170,12 +170,12 @@ def grouped_reducescatter(
 ) -> list[torch.Tensor]:
     """`reducescatter` of each tensor. Differentiable."""
     kind = Kind.REDUCESCATTER
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         kind, name, None, op, prescale_factor, postscale_factor, process_set
     )
-    members, call = _members(kind, tensors, name, team), Call(team, name, is_group=True)
+    members, call = _members(kind, tensors, name, comm), Call(comm, name, is_group=True)
     return arguments.compressed(
-        differentiable.reducescatter, kind, members, call, formula, compression
+        differentiable.reducescatter, kind, members, call, options, compression
     )
 
 
@@ -188,11 +188,11 @@ def grouped_reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     """Starts a `grouped_reducescatter`."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.REDUCESCATTER, name, None, op, prescale_factor, postscale_factor, process_set
     )
 
-    def start(tensor: torch.Tensor, group: Team) -> Handle:
-        return rows.reducescatter(tensor, None, formula, group)
+    def start(tensor: torch.Tensor, group: Communicator) -> Handle:
+        return rows.reducescatter(tensor, None, options, group)
 
-    return _start(Kind.REDUCESCATTER, tensors, name, team, start)
+    return _start(Kind.REDUCESCATTER, tensors, name, comm, start)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from perseus.torch import objects
+from perseus.torch.ops import objects
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.torch import collectives, rows
-from perseus.torch.handles import Handle
 from perseus.torch.horovod import arguments, differentiable
 from perseus.torch.horovod.differentiable import Call
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, team_of
+from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
+from perseus.torch.ops import collectives, rows
+from perseus.torch.ops.handles import Handle
 
 
 def allgather(
@@ -26,10 +26,10 @@ def allgather(
     With `stack`, the tensors have one shape, and the result has a new first dimension for the rank.
     PERSEUS_CHANGE_HVD_ALLGATHER=0 makes that the default.
     """
-    team = team_of(process_set, Kind.ALLGATHER, name)
+    comm = comm_of(process_set, Kind.ALLGATHER, name)
     if differentiable.is_needed(tensor):
-        return differentiable.allgather([tensor], Call(team, name), arguments.stacks(stack))[0]
-    return rows.allgather(tensor, name, team, arguments.stacks(stack), wait=True)[0].result()  # type: ignore[no-any-return]
+        return differentiable.allgather([tensor], Call(comm, name), arguments.stacks(stack))[0]
+    return rows.allgather(tensor, name, comm, arguments.stacks(stack), wait=True)[0].result()  # type: ignore[no-any-return]
 
 
 def allgather_async(
@@ -40,8 +40,8 @@ def allgather_async(
     stack: bool | None = None,
 ) -> Handle:
     """Starts an `allgather`, and returns a handle for `poll` and `synchronize`."""
-    team = team_of(process_set, Kind.ALLGATHER, name)
-    return rows.allgather(tensor, name, team, arguments.stacks(stack))[0]
+    comm = comm_of(process_set, Kind.ALLGATHER, name)
+    return rows.allgather(tensor, name, comm, arguments.stacks(stack))[0]
 
 
 def broadcast(
@@ -54,10 +54,10 @@ def broadcast(
 
     `root_rank` is a rank of the job, even in a process set.
     """
-    team = team_of(process_set, Kind.BROADCAST, name)
+    comm = comm_of(process_set, Kind.BROADCAST, name)
     if differentiable.is_needed(tensor):
-        return differentiable.broadcast([tensor], Call(team, name), root_rank)[0]
-    return collectives.broadcast(tensor, root_rank, name, wait=True, team=team).result()  # type: ignore[no-any-return]
+        return differentiable.broadcast([tensor], Call(comm, name), root_rank)[0]
+    return collectives.broadcast(tensor, root_rank, name, wait=True, comm=comm).result()  # type: ignore[no-any-return]
 
 
 def broadcast_(
@@ -67,8 +67,8 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`broadcast` in place."""
-    team = team_of(process_set, Kind.BROADCAST, name)
-    handle = collectives.broadcast(tensor, root_rank, name, in_place=True, wait=True, team=team)
+    comm = comm_of(process_set, Kind.BROADCAST, name)
+    handle = collectives.broadcast(tensor, root_rank, name, in_place=True, wait=True, comm=comm)
     return handle.result()  # type: ignore[no-any-return]
 
 
@@ -79,8 +79,8 @@ def broadcast_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts a `broadcast`, and returns a handle for `poll` and `synchronize`."""
-    team = team_of(process_set, Kind.BROADCAST, name)
-    return collectives.broadcast(tensor, root_rank, name, team=team)
+    comm = comm_of(process_set, Kind.BROADCAST, name)
+    return collectives.broadcast(tensor, root_rank, name, comm=comm)
 
 
 def broadcast_async_(
@@ -90,8 +90,8 @@ def broadcast_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """`broadcast_async` in place."""
-    team = team_of(process_set, Kind.BROADCAST, name)
-    return collectives.broadcast(tensor, root_rank, name, in_place=True, team=team)
+    comm = comm_of(process_set, Kind.BROADCAST, name)
+    return collectives.broadcast(tensor, root_rank, name, in_place=True, comm=comm)
 
 
 def alltoall(
@@ -105,7 +105,7 @@ def alltoall(
     `splits` says how many rows each rank gets; without it, all get as many. With it, the result is
     a pair: the rows, and a tensor of how many came from each rank.
     """
-    call = Call(team_of(process_set, Kind.ALLTOALL, name), name)
+    call = Call(comm_of(process_set, Kind.ALLTOALL, name), name)
     output, received_splits = differentiable.alltoall([tensor], call, splits)
     return output if splits is None else (output, received_splits)
 
@@ -117,4 +117,4 @@ def alltoall_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts an `alltoall`. `synchronize` returns the pair, even without `splits`."""
-    return rows.alltoall(tensor, splits, name, team_of(process_set, Kind.ALLTOALL, name))
+    return rows.alltoall(tensor, splits, name, comm_of(process_set, Kind.ALLTOALL, name))

@@ -26,7 +26,7 @@ def _process_set(wrapping: Wrapping) -> ProcessSet:
     ranks = wrapping.method.ranks
     if ranks is None:
         return global_process_set
-    process_set, listing = ProcessSet(ranks), current.job().teams.by_ranks.get(ranks)
+    process_set, listing = ProcessSet(ranks), current.job().comms.by_ranks.get(ranks)
     process_set.process_set_id = listing.id if listing else None
     return process_set
 

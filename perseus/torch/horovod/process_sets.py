@@ -10,8 +10,8 @@ from typing import Any
 from perseus._core import Kind
 from perseus.errors import BadCallError
 from perseus.job import current
-from perseus.job.teams import Listing, Ranks, Team
-from perseus.torch import handles, objects
+from perseus.job.communicators import Communicator, Listing, Ranks
+from perseus.torch.ops import handles, objects
 
 _CHANGE = "changing the process sets"
 
@@ -53,7 +53,7 @@ class ProcessSet:
 
     def rank(self) -> int | None:
         """This rank's place in the set; None without an id. Raises ValueError outside the set."""
-        return None if self.process_set_id is None else team_of(self).index
+        return None if self.process_set_id is None else comm_of(self).index
 
     def included(self) -> bool | None:
         """None for a communicator without an id."""
@@ -76,7 +76,7 @@ global_process_set.process_set_id = 0
 
 
 def _find(process_set: ProcessSet) -> Listing | None:
-    listing = current.job().teams.by_ranks.get(tuple(process_set.ranks or ()))
+    listing = current.job().comms.by_ranks.get(tuple(process_set.ranks or ()))
     return listing if listing and listing.id == process_set.process_set_id else None
 
 
@@ -88,11 +88,11 @@ def listing_of(process_set: Any) -> Listing:
     raise ValueError(f"{process_set} has been removed, or was never added; see add_process_set()")
 
 
-def team_of(process_set: Any, kind: Kind | None = None, name: Any = None) -> Team:
+def comm_of(process_set: Any, kind: Kind | None = None, name: Any = None) -> Communicator:
     """With `kind` and `name`, the whole job hears of an argument that is no process set."""
     if process_set is global_process_set:
         try:
-            return current.job().teams.world
+            return current.job().comms.world
         except ValueError as error:
             raise BadCallError(*error.args) from None
     try:
@@ -101,9 +101,9 @@ def team_of(process_set: Any, kind: Kind | None = None, name: Any = None) -> Tea
         if kind is not None:
             handles.refuse(kind, name, error)
         raise
-    if listing.team is None:
+    if listing.comm is None:
         raise ValueError(f"rank {current.job().placement.rank} is not in {process_set}")
-    return listing.team
+    return listing.comm
 
 
 def _ranks_in_job(process_set: ProcessSet) -> Ranks:
@@ -124,7 +124,7 @@ def _require_same_change(change: str) -> None:
 
 def _adopt(process_set: ProcessSet, ranks: Ranks) -> None:
     process_set.ranks = list(ranks)
-    process_set.process_set_id = current.job().teams.by_ranks[ranks].id
+    process_set.process_set_id = current.job().comms.by_ranks[ranks].id
 
 
 def _require_dynamic() -> None:
@@ -141,10 +141,10 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
             raise NotImplementedError("only init() takes a process set from a communicator")
         ranks = _ranks_in_job(added)
     _require_same_change(f"to add {list(ranks)}")
-    teams = current.job().teams
-    if ranks in teams.by_ranks:
+    comms = current.job().comms
+    if ranks in comms.by_ranks:
         raise ValueError(f"there is already a process set of ranks {list(ranks)}")
-    teams.add(ranks)
+    comms.add(ranks)
     _adopt(added, ranks)
     return added
 
@@ -157,7 +157,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     _require_same_change(f"to remove {list(listing.ranks)}")
     process_set.process_set_id = None
-    current.job().teams.remove(listing)
+    current.job().comms.remove(listing)
     return True
 
 
@@ -177,9 +177,9 @@ def add_static(process_sets: Iterable[ProcessSet]) -> None:
     lists = {rank: {"process_sets": str(each[0])} for rank, each in by_rank.items()}
     objects.raise_differences("the process sets", lists)
     of_any_rank = [(at, ranks) for _, comms in by_rank.values() for at, ranks in enumerate(comms)]
-    teams = current.job().teams
+    comms = current.job().comms
     for ranks in [*(ranks for _, ranks in sorted(of_any_rank)), *from_lists]:
-        if ranks not in teams.by_ranks:
-            teams.add(ranks)
+        if ranks not in comms.by_ranks:
+            comms.add(ranks)
     for process_set, ranks in zip(given, own):
         _adopt(process_set, ranks)

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.torch import collectives, handles, rows
-from perseus.torch.handles import Handle
 from perseus.torch.horovod import arguments, differentiable
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.differentiable import Call
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, team_of
+from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
 from perseus.torch.horovod.reduce_ops import Average, Sum
+from perseus.torch.ops import collectives, handles, rows
+from perseus.torch.ops.handles import Handle
 
 
 def allreduce(
@@ -31,7 +31,7 @@ def allreduce(
 
     Each tensor is multiplied by `prescale_factor` first, and the result by `postscale_factor`.
     """
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE,
         name,
         average,
@@ -42,10 +42,10 @@ def allreduce(
         compression,
     )
     if compression is Compression.none and not differentiable.is_needed(tensor):
-        return collectives.allreduce(tensor, name, formula, False, True, team).result()  # type: ignore[no-any-return]
-    call = Call(team, name)
+        return collectives.allreduce(tensor, name, options, False, True, comm).result()  # type: ignore[no-any-return]
+    call = Call(comm, name)
     return arguments.compressed(
-        differentiable.allreduce, Kind.ALLREDUCE, [tensor], call, formula, compression
+        differentiable.allreduce, Kind.ALLREDUCE, [tensor], call, options, compression
     )[0]
 
 
@@ -59,10 +59,10 @@ def allreduce_(
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`allreduce` in place."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return collectives.allreduce(tensor, name, formula, True, True, team).result()  # type: ignore[no-any-return]
+    return collectives.allreduce(tensor, name, options, True, True, comm).result()  # type: ignore[no-any-return]
 
 
 def allreduce_async(
@@ -75,10 +75,10 @@ def allreduce_async(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """Starts an `allreduce`, and returns a handle for `poll` and `synchronize`."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return collectives.allreduce(tensor, name, formula, False, False, team)
+    return collectives.allreduce(tensor, name, options, False, False, comm)
 
 
 def allreduce_async_(
@@ -91,10 +91,10 @@ def allreduce_async_(
     process_set: ProcessSet = global_process_set,
 ) -> Handle:
     """`allreduce_async` in place."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
-    return collectives.allreduce(tensor, name, formula, True, False, team)
+    return collectives.allreduce(tensor, name, options, True, False, comm)
 
 
 def sparse_allreduce_async(
@@ -107,11 +107,11 @@ def sparse_allreduce_async(
 
     That has the entries of all ranks, and is not coalesced.
     """
-    team = team_of(process_set, Kind.ALLGATHER, name)
-    with handles.refusing(Kind.ALLGATHER, name, team):
+    comm = comm_of(process_set, Kind.ALLGATHER, name)
+    with handles.refusing(Kind.ALLGATHER, name, comm):
         if op not in (Average, Sum, None):
             raise ValueError(f"op is {op!r}; sparse tensors can only be summed or averaged")
-    return rows.sparse_sum(tensor, name, op == Average, team)
+    return rows.sparse_sum(tensor, name, op == Average, comm)
 
 
 def reducescatter(
@@ -127,12 +127,12 @@ def reducescatter(
 
     Where the rows do not divide evenly, the first ranks get one more.
     """
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.REDUCESCATTER, name, None, op, prescale_factor, postscale_factor, process_set
     )
-    call = Call(team, name)
+    call = Call(comm, name)
     return arguments.compressed(
-        differentiable.reducescatter, Kind.REDUCESCATTER, [tensor], call, formula, compression
+        differentiable.reducescatter, Kind.REDUCESCATTER, [tensor], call, options, compression
     )[0]
 
 
@@ -145,7 +145,7 @@ def reducescatter_async(
     postscale_factor: float = 1.0,
 ) -> Handle:
     """Starts a `reducescatter`, and returns a handle for `poll` and `synchronize`."""
-    formula, team = arguments.reduction(
+    options, comm = arguments.reduction(
         Kind.REDUCESCATTER, name, None, op, prescale_factor, postscale_factor, process_set
     )
-    return rows.reducescatter(tensor, name, formula, team)
+    return rows.reducescatter(tensor, name, options, comm)

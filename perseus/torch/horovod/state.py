@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from perseus.job import current
-from perseus.torch import collectives, objects
 from perseus.torch.horovod import layouts, placeholders
+from perseus.torch.ops import collectives, objects
 
 # Well within the core's limit on operations in flight.
 _MOST_IN_FLIGHT = 4096

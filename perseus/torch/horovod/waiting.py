@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from perseus._core import Kind
-from perseus.torch.handles import Handle
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, team_of
+from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
+from perseus.torch.ops.handles import Handle
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:
     """Returns once every rank has called it."""
-    team_of(process_set, Kind.BARRIER).channel.barrier("")
+    comm_of(process_set, Kind.BARRIER).channel.barrier("")
 
 
 def _require_handle(handle: Any) -> Handle:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perseus.job import current
-from perseus.job.teams import Team
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import Method, Reducer, fusing, nan_check, updates
 from perseus.torch.gradients.stragglers import Stopwatch
 from perseus.torch.horovod import placeholders, reduce_ops
@@ -80,7 +80,7 @@ class Wrapping:
         self.reducer.synchronize()
         if hasattr(self.plain, "_agree_on_scale"):
             self.plain._agree_on_scale(
-                f"{self.reducer.label}.scale", self.method.team_in(current.job())
+                f"{self.reducer.label}.scale", self.method.comm_in(current.job())
             )
 
     def synchronize_whole(self) -> None:
@@ -124,12 +124,12 @@ class Wrapping:
         job = current.running()
         if job is None or not job.settings.perf_check_steps:
             return
-        team = self.method.team_in(job)
-        if team is None or team.size == 1:
+        comm = self.method.comm_in(job)
+        if comm is None or comm.size == 1:
             return
         # After a join the ranks have made different numbers of steps, so they count anew.
-        if self._stopwatch is None or self._stopwatch.key != (job, team, job.teams.joins):
-            self._stopwatch = Stopwatch(job, team, self.reducer.label)
+        if self._stopwatch is None or self._stopwatch.key != (job, comm, job.comms.joins):
+            self._stopwatch = Stopwatch(job, comm, self.reducer.label)
         self._stopwatch.note_step()
 
     def _reduce(self) -> None:
@@ -145,23 +145,23 @@ class Wrapping:
 
     def _step_with_adasum(self, update: Callable[[Callable[[], None]], Any]) -> Any:
         job = current.job()
-        team = self.method.team_in(job)
+        comm = self.method.comm_in(job)
         self.synchronize()
 
         def check() -> None:
-            if team and job.settings.nan_check:
+            if comm and job.settings.nan_check:
                 overflowed = found_inf or updates.is_told_to_skip(self.plain)
                 gradients = [] if overflowed else self.reducer.gradients
-                nan_check.raise_if_any_own_is_not_finite(self.reducer.label, gradients, team)
+                nan_check.raise_if_any_own_is_not_finite(self.reducer.label, gradients, comm)
 
-        with self._combining(team), updates.unscaling(self.plain) as is_finite:
+        with self._combining(comm), updates.unscaling(self.plain) as is_finite:
             found_inf = not is_finite
             return update(check) if is_finite else check()
 
-    def _combining(self, team: Team | None) -> contextlib.AbstractContextManager[None]:
-        if team is None or team.size == 1:
+    def _combining(self, comm: Communicator | None) -> contextlib.AbstractContextManager[None]:
+        if comm is None or comm.size == 1:
             return contextlib.nullcontext()
-        formula = reduce_ops.formula_for(reduce_ops.Adasum, 1, 1, False, team)
+        options = reduce_ops.options_for(reduce_ops.Adasum, 1, 1, False, comm)
         return updates.combining(
-            self.reducer, formula, self.method.compressor or Compression.none, team
+            self.reducer, options, self.method.compressor or Compression.none, comm
         )

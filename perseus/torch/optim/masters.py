@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
-from perseus.job.teams import Team
-from perseus.torch import collectives
-from perseus.torch.formula import MAXIMUM
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import loss_scale
 from perseus.torch.horovod.wrapping import parameters_of, wrapping_of
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.optim.scales import Scales, running_pass
 
 Tensor = torch.Tensor
@@ -80,15 +80,15 @@ class Masters:
         if scaled:
             self._losses[scaled.scales, scaled.loss_id] = None
 
-    def agree_on_scale(self, name: str, team: Team | None) -> None:
+    def agree_on_scale(self, name: str, comm: Communicator | None) -> None:
         """A rank that has made no backward pass has got the others' scaled gradients."""
-        if team is None or team.size == 1:
+        if comm is None or comm.size == 1:
             return
         uses = [(self.scales, each) in self._losses for each in range(len(self.scales))]
         told = torch.tensor(
             [self._own_scale * bool(self._losses), *uses], dtype=torch.float64, device="cpu"
         )
-        collectives.allreduce(told, name, MAXIMUM, in_place=True, wait=True, team=team)
+        collectives.allreduce(told, name, MAXIMUM, in_place=True, wait=True, comm=comm)
         scale, *uses = told.tolist()
         self._own_scale = scale or self._own_scale
         self._losses.update(

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from perseus.job import current
-from perseus.job.teams import Team
-from perseus.torch import collectives, objects, stretches, tensors
-from perseus.torch.formula import Formula
+from perseus.job.communicators import Communicator
 from perseus.torch.gradients import Reducer
 from perseus.torch.horovod.wrapping import parameters_of
+from perseus.torch.ops import collectives, objects, tensors
+from perseus.torch.ops import shards as stretches
+from perseus.torch.ops.options import ReduceOptions
 
 # These are of the whole parameter, which their shape cannot tell if that is a scalar too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-_SUM = Formula()
+_SUM = ReduceOptions()
 
 
 def is_by_element(key: str, value: Any) -> bool:
@@ -49,28 +50,28 @@ class Shards:
     def note_whole(self) -> None:
         self._place = None
 
-    def _team(self) -> Team | None:
+    def _comm(self) -> Communicator | None:
         """None for a rank that is alone."""
-        team = self.reducer.method.team_in(current.job())
-        team = team if team and team.size > 1 else None
-        if self._place and self._place != (team and (team.index, team.size)):
+        comm = self.reducer.method.comm_in(current.job())
+        comm = comm if comm and comm.size > 1 else None
+        if self._place and self._place != (comm and (comm.index, comm.size)):
             raise RuntimeError(
                 f"this ShardedOptimizer has the share of rank {self._place[0]} of "
                 f"{self._place[1]}, and the job has changed: load a state_dict() into it"
             )
-        return team
+        return comm
 
     def cut(self, plain: Any, masters: MutableMapping[torch.Tensor, torch.Tensor]) -> None:
         """Before each update."""
-        team, parameters = self._team(), parameters_of(plain)
+        comm, parameters = self._comm(), parameters_of(plain)
         if hasattr(plain, "_sum_over_shards"):
-            plain._sum_over_shards = team and self._sum
-        if team is None:
+            plain._sum_over_shards = comm and self._sum
+        if comm is None:
             return
         if self._compared != list(map(id, parameters)) or self._job() is not current.job():
-            self._compare(parameters, team)
+            self._compare(parameters, comm)
         for parameter in () if self._place else parameters:
-            own = stretches.of_rank(parameter.numel(), team)
+            own = stretches.of_rank(parameter.numel(), comm)
             state = plain.state.get(parameter, {})
             if state:  # in a new dict, as a state_dict() shares the old one
                 plain.state[parameter] = {
@@ -81,13 +82,13 @@ class Shards:
                 }
             if parameter in masters:
                 masters[parameter] = _in_order_of(parameter, masters[parameter])[own].clone()
-        self._place, self._job = (team.index, team.size), weakref.ref(current.job())
+        self._place, self._job = (comm.index, comm.size), weakref.ref(current.job())
 
-    def _compare(self, parameters: Sequence[torch.Tensor], team: Team) -> None:
+    def _compare(self, parameters: Sequence[torch.Tensor], comm: Communicator) -> None:
         """The gradients are matched by name, and the stretches by position."""
         name = f"{self.reducer.label}.shards"
         names = {id(gradient.parameter): gradient.name for gradient in self.reducer.gradients}
-        with objects.refusing_comparison(name, team):
+        with objects.refusing_comparison(name, comm):
             require_shardable(parameters)
         facts = {
             names.get(
@@ -95,31 +96,31 @@ class Shards:
             ): f"number {index}, with strides {each.stride()},"
             for index, each in enumerate(parameters)
         }
-        objects.require_same("the order or the layout of the parameters", facts, name, team)
+        objects.require_same("the order or the layout of the parameters", facts, name, comm)
         self._compared = list(map(id, parameters))
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
         name = f"{self.reducer.label}.norms"
-        return collectives.allreduce(tensor, name, _SUM, wait=True, team=self._team()).result()  # type: ignore[no-any-return]
+        return collectives.allreduce(tensor, name, _SUM, wait=True, comm=self._comm()).result()  # type: ignore[no-any-return]
 
     def own(self, parameter: torch.Tensor) -> torch.Tensor:
-        team = self._team()
-        if team is None:
+        comm = self._comm()
+        if comm is None:
             return parameter.detach()
-        return stretches.flat(parameter)[stretches.of_rank(parameter.numel(), team)]
+        return stretches.flat(parameter)[stretches.of_rank(parameter.numel(), comm)]
 
     def of(self, parameter: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's stretch of it, and of its gradient."""
-        team = self._team()
-        if team is None:
+        comm = self._comm()
+        if comm is None:
             return parameter.detach(), parameter.grad
-        own = stretches.of_rank(parameter.numel(), team)
+        own = stretches.of_rank(parameter.numel(), comm)
         return stretches.flat(parameter)[own], _in_order_of(parameter, parameter.grad)[own]
 
     def gather(self, updated: Sequence[torch.Tensor]) -> None:
-        if team := self._team():
+        if comm := self._comm():
             flats = list(map(stretches.flat, updated))
-            stretches.gather(flats, f"{self.reducer.label}.parameters after the step", team)
+            stretches.gather(flats, f"{self.reducer.label}.parameters after the step", comm)
 
     def make_whole(
         self,
@@ -128,8 +129,8 @@ class Shards:
         parameters: Mapping[int, torch.Tensor],
     ) -> None:
         """The parts of a state_dict, on the host. A GPU holds only one parameter's at a time."""
-        team = self._team()
-        assert team
+        comm = self._comm()
+        assert comm
         name = f"{self.reducer.label}.state_dict(), which all ranks of a ShardedOptimizer must call"
         for number, parameter in parameters.items():
             places = [(masters, number)] if number in masters else []
@@ -139,8 +140,8 @@ class Shards:
             wholes = [torch.empty_like(parameter, dtype=owner[key].dtype) for owner, key in places]
             flats = list(map(stretches.flat, wholes))
             for each, (owner, key) in zip(flats, places):
-                each[stretches.of_rank(len(each), team)] = owner[key]
-            stretches.gather(flats, name, team)
+                each[stretches.of_rank(len(each), comm)] = owner[key]
+            stretches.gather(flats, name, comm)
             for whole, (owner, key) in zip(wholes, places):
                 owner[key] = whole.cpu()
 

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 
 from perseus._core import Kind
+from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
-from perseus.job.teams import Team
-from perseus.torch import handles, rows
 from perseus.torch.ddp import BACKEND
 from perseus.torch.ddp.backend import futures, operations
 from perseus.torch.ddp.backend.futures import Lineage
@@ -27,11 +26,12 @@ from perseus.torch.ddp.backend.work import (
     adapt_to_join,
     keep_from_compiler,
 )
-from perseus.torch.handles import BAD_ARGUMENT, Handle
+from perseus.torch.ops import handles, rows
+from perseus.torch.ops.handles import BAD_ARGUMENT, Handle
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
-_Start = Callable[[Team, bool], Handle]
+_Start = Callable[[Communicator, bool], Handle]
 
 _Base: Any = dist.ProcessGroup
 
@@ -65,34 +65,34 @@ class Group(_Base):  # type: ignore[misc]
         super().__init__(options.group_rank, options.group_size)
         adapt_to_join()
         self.membership = Membership(options)
-        self._team = self.membership.team
+        self._comm = self.membership.comm
         self._in_flight = InFlight()
-        self._lineage = Lineage(self._team, "callback")
+        self._lineage = Lineage(self._comm, "callback")
         self._coalesced: list[Work] | None = None
         self._group_name, self._group_desc = options.group_id, ""
 
-    def team_for_gradients(self) -> tuple[Job, Team]:
-        return self.membership.owner.job, self._team
+    def comm_for_gradients(self) -> tuple[Job, Communicator]:
+        return self.membership.owner.job, self._comm
 
     def _run(
         self, kind: Kind, starts: Sequence[_Start], outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Work:
-        team, waits = self._team, not getattr(opts, "asyncOp", True)
+        comm, waits = self._comm, not getattr(opts, "asyncOp", True)
         callback = futures.running_callback()
-        is_in_callback = callback is not None and callback.group is team
+        is_in_callback = callback is not None and callback.group is comm
         lineage = (callback if callback and is_in_callback else self._lineage).child()
         name, handle = lineage.name if is_in_callback else None, None
         try:
             spans = [] if waits else spans_of(outputs, inputs)
             self._in_flight.settle_all() if waits else self._in_flight.make_way_for(spans)
             if len(starts) == 1 and name is None:
-                handle = starts[0](team, waits)
+                handle = starts[0](comm, waits)
         except BAD_ARGUMENT as error:
-            handles.refuse(kind, name, error, team)
+            handles.refuse(kind, name, error, comm)
             raise
         if handle is None:
             handle = handles.group(
-                kind, name, lambda members: [start(members, False) for start in starts], team, waits
+                kind, name, lambda members: [start(members, False) for start in starts], comm, waits
             )
         work = self._work(handle, outputs, lineage)
         work.wait() if waits else self._in_flight.add(work, spans)
@@ -116,9 +116,9 @@ class Group(_Base):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
-        with handles.refusing(Kind.ALLGATHER, None, self._team):
+        with handles.refusing(Kind.ALLGATHER, None, self._comm):
             is_mean = operations.is_sparse_mean(op)
-        total = rows.sparse_sum(tensor, None, is_mean, self._team)().coalesce()
+        total = rows.sparse_sum(tensor, None, is_mean, self._comm)().coalesce()
         with torch.no_grad():
             return self._work(None, [tensor.copy_(total)])
 

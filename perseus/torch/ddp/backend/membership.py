@@ -1,6 +1,6 @@
 """A group's place in a job.
 
-Subgroups are teams in the default group's job. So all of a process's collectives have one order,
+Subgroups are comms in the default group's job. So all of a process's collectives have one order,
 which NCCL needs, and share its threads and connections.
 """
 
@@ -27,11 +27,11 @@ class Membership:
         world: Membership | None = getattr(dist.group.WORLD, "membership", None) if ranks else None
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._endings: list[Callable[[], object]] = []
-        # A team's ranks rise.
+        # A communicator's ranks rise.
         if world and list(ranks) == sorted(ranks):
             self.owner: GroupJob = world.owner
             self._name = world._unique(self._name, ranks)
-            self.team = self.owner.team(f"{self._name} of {ranks}", ranks, self._seconds)
+            self.comm = self.owner.comm(f"{self._name} of {ranks}", ranks, self._seconds)
         else:
             entrance = "new_group()" if ranks else "init_process_group()"
             self.owner = GroupJob(
@@ -42,12 +42,12 @@ class Membership:
                 self._seconds,
                 entrance,
             )
-            self.team = self.owner.job.teams.world
+            self.comm = self.owner.job.comms.world
             crash.watch_exit_codes()
             ending = call_at_exit(self._end_job)
             if world or not ranks:
                 (world or self)._endings.append(ending)
-        self.messages = Messages(self.owner, self.team, self._name, self._seconds)
+        self.messages = Messages(self.owner, self.comm, self._name, self._seconds)
 
     def _unique(self, name: str, ranks: tuple[int, ...]) -> str:
         """Torch may give a new group the name of one that has been destroyed."""

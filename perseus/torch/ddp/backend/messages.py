@@ -1,4 +1,4 @@
-"""Sends and receives. A message is a broadcast in a team of its two ranks, named by its tag and
+"""Sends and receives. A message is a broadcast in a set of its two ranks, named by its tag and
 number, so messages with different tags or directions never wait for each other.
 
 A notice goes beside it, which is what a receive from any rank looks for.
@@ -16,18 +16,20 @@ import torch
 
 from perseus import _core
 from perseus.errors import HorovodInternalError
+from perseus.job.communicators import Communicator
 from perseus.job.of_group import GroupJob
-from perseus.job.teams import Team
-from perseus.torch import tensors
 from perseus.torch.ddp.backend import futures, operations, work
-from perseus.torch.handles import Handle
+from perseus.torch.ops import tensors
+from perseus.torch.ops.handles import Handle
 
 _Line = tuple[int, int, int]  # sender, receiver and tag; ranks are the group's
 
 
 class Messages:
-    def __init__(self, owner: GroupJob, team: Team, group_name: str, seconds: float) -> None:
-        self._owner, self._team, self._group_name, self._seconds = owner, team, group_name, seconds
+    def __init__(
+        self, owner: GroupJob, comm: Communicator, group_name: str, seconds: float
+    ) -> None:
+        self._owner, self._comm, self._group_name, self._seconds = owner, comm, group_name, seconds
         self._channels: dict[int, _core.Channel] = {}
         self._counts: collections.Counter[_Line] = collections.Counter()
         self._notices: dict[_Line, _core.Handle] = {}  # of each line's next message
@@ -39,7 +41,7 @@ class Messages:
     def send(self, tensor: torch.Tensor, receiver: int, tag: int) -> Handle:
         self._require_other(receiver)
         with self._lock:
-            return self._transfer(tensor, (self._team.index, receiver, tag))
+            return self._transfer(tensor, (self._comm.index, receiver, tag))
 
     def receive(self, tensor: torch.Tensor, sender: int, tag: int) -> work.Pending:
         """The result is the sender."""
@@ -47,14 +49,14 @@ class Messages:
 
         def take() -> Handle:
             with self._lock:
-                return self._transfer(tensor, (sender, self._team.index, tag))
+                return self._transfer(tensor, (sender, self._comm.index, tag))
 
         earlier = self._last_deferred.get(tag)
         return self._defer(take, tag) if earlier and not earlier.is_matched.is_set() else take()
 
     def receive_from_any(self, tensor: torch.Tensor, tag: int) -> work.Pending:
         tensors.require_dense(tensor)
-        if self._team.size == 1:
+        if self._comm.size == 1:
             raise ValueError("there is no other rank in the group to receive from")
         return self._defer(functools.partial(self._take_first, tensor, tag), tag)
 
@@ -66,28 +68,28 @@ class Messages:
         return deferred
 
     def _require_other(self, rank: int) -> None:
-        operations.require_member(rank, self._team)
-        if rank == self._team.index:
+        operations.require_member(rank, self._comm)
+        if rank == self._comm.index:
             raise ValueError(f"rank {rank} cannot send to itself or receive from itself")
 
     def _take_first(self, tensor: torch.Tensor, tag: int) -> Handle | None:
-        me = self._team.index
+        me = self._comm.index
         with self._lock:
-            for line in ((sender, me, tag) for sender in range(self._team.size) if sender != me):
+            for line in ((sender, me, tag) for sender in range(self._comm.size) if sender != me):
                 if self._notice(line).is_finished():
                     return self._transfer(tensor, line)
         return None
 
     def _channel(self, line: _Line) -> _core.Channel:
-        other = line[0] + line[1] - self._team.index
+        other = line[0] + line[1] - self._comm.index
         if other not in self._channels:
-            pair = tuple(sorted(self._team.ranks[rank] for rank in line[:2]))
-            self._channels[other] = self._owner.team(f"pair {pair}", pair, self._seconds).channel
+            pair = tuple(sorted(self._comm.ranks[rank] for rank in line[:2]))
+            self._channels[other] = self._owner.comm(f"pair {pair}", pair, self._seconds).channel
         return self._channels[other]
 
     def _name(self, line: _Line) -> str:
         shown = self._owner.job.rendezvous.shown
-        sender, receiver = (shown(self._team.ranks[rank]) for rank in line[:2])
+        sender, receiver = (shown(self._comm.ranks[rank]) for rank in line[:2])
         return (
             f"message {self._counts[line] + 1} with tag {line[2]} from rank {sender} to rank "
             f"{receiver} in group {self._group_name}"
@@ -103,7 +105,7 @@ class Messages:
     def _transfer(self, tensor: torch.Tensor, line: _Line) -> Handle:
         data, sender = operations.flat(tensor), line[0]
         self._notice(line)
-        name, root, place = self._name(line), self._team.ranks[sender], tensors.place_of(data)
+        name, root, place = self._name(line), self._comm.ranks[sender], tensors.place_of(data)
         core = self._channel(line).broadcast(
             name, "bytes", (data.nbytes,), data.data_ptr(), data.nbytes, root, place, data, False
         )
@@ -111,7 +113,7 @@ class Messages:
         self._counts[line] += 1
 
         def finish() -> int:
-            if sender != self._team.index and data.data_ptr() != tensor.data_ptr():
+            if sender != self._comm.index and data.data_ptr() != tensor.data_ptr():
                 operations.store(data, [tensor])
             return sender
 

@@ -16,20 +16,21 @@ import torch.distributed as dist
 
 from perseus import _core
 from perseus._core import ReduceOp
-from perseus.job.teams import Team
-from perseus.torch import cuda, tensors
-from perseus.torch.formula import AVERAGE, Formula
-from perseus.torch.handles import Handle
+from perseus.job.communicators import Communicator
+from perseus.torch import cuda
+from perseus.torch.ops import tensors
+from perseus.torch.ops.handles import Handle
+from perseus.torch.ops.options import AVERAGE, ReduceOptions
 
 Tensor = torch.Tensor
 _Op: Any = dist.ReduceOp
 
 _FORMULAS = {
-    int(_Op.SUM): Formula(),
+    int(_Op.SUM): ReduceOptions(),
     int(_Op.AVG): AVERAGE,
-    int(_Op.MIN): Formula(ReduceOp.MIN),
-    int(_Op.MAX): Formula(ReduceOp.MAX),
-    int(_Op.PRODUCT): Formula(ReduceOp.PRODUCT),
+    int(_Op.MIN): ReduceOptions(ReduceOp.MIN),
+    int(_Op.MAX): ReduceOptions(ReduceOp.MAX),
+    int(_Op.PRODUCT): ReduceOptions(ReduceOp.PRODUCT),
 }
 _BITWISE = {
     int(_Op.BAND): torch.bitwise_and,
@@ -42,9 +43,9 @@ def _number_of(op: Any) -> int:
     return int(getattr(op, "op", op))
 
 
-def _formula_of(op: Any) -> Formula:
+def _options_of(op: Any) -> ReduceOptions:
     if _number_of(op) == int(_Op.PREMUL_SUM):
-        return Formula(prescale=float(op.__getstate__()[1]))
+        return ReduceOptions(prescale=float(op.__getstate__()[1]))
     return _FORMULAS[_number_of(op)]
 
 
@@ -101,9 +102,9 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
     return start < other + second.nbytes and other < start + first.nbytes
 
 
-def _require_one_each(parts: Sequence[Any], what: str, team: Team) -> None:
-    if len(parts) != team.size:
-        raise ValueError(f"there are {len(parts)} {what} for {team.size} ranks")
+def _require_one_each(parts: Sequence[Any], what: str, comm: Communicator) -> None:
+    if len(parts) != comm.size:
+        raise ValueError(f"there are {len(parts)} {what} for {comm.size} ranks")
 
 
 def _require_count(found: int, expected: int, what: str) -> None:
@@ -111,18 +112,20 @@ def _require_count(found: int, expected: int, what: str) -> None:
         raise ValueError(f"{what} has {found} elements; it must have {expected}")
 
 
-def require_member(rank: int, team: Team) -> int:
+def require_member(rank: int, comm: Communicator) -> int:
     """Returns the rank's number in the job."""
-    if not 0 <= rank < team.size:
-        raise ValueError(f"there is no rank {rank} in a group of {team.size}")
-    return team.ranks[rank]
+    if not 0 <= rank < comm.size:
+        raise ValueError(f"there is no rank {rank} in a group of {comm.size}")
+    return comm.ranks[rank]
 
 
-def _gather(source: Tensor, target: Tensor, room: Sequence[int], team: Team, wait: bool) -> Any:
-    own_place = target.data_ptr() + sum(room[: team.index]) * target.element_size()
+def _gather(
+    source: Tensor, target: Tensor, room: Sequence[int], comm: Communicator, wait: bool
+) -> Any:
+    own_place = target.data_ptr() + sum(room[: comm.index]) * target.element_size()
     if source.data_ptr() != own_place and _overlap(source, target):
         source = source.clone()
-    return team.channel.allgather_into(
+    return comm.channel.allgather_into(
         tensors.type_name(source.dtype),
         source.element_size(),
         source.data_ptr(),
@@ -136,20 +139,20 @@ def _gather(source: Tensor, target: Tensor, room: Sequence[int], team: Team, wai
 
 
 def _reduce(
-    data: Tensor, op: Any, use: Callable[[Tensor], None] | None, team: Team, wait: bool
+    data: Tensor, op: Any, use: Callable[[Tensor], None] | None, comm: Communicator, wait: bool
 ) -> Handle:
     """It may overwrite `data`. With no `use` for the result, it does."""
     keep = use or functools.partial(store, targets=[data])
     if fold := _BITWISE.get(_number_of(op)):
         if data.is_floating_point() or data.is_complex():
             raise ValueError(f"bitwise reductions take integers, not {data.dtype}")
-        rows = data.new_empty(team.size, len(data))
-        core = _gather(data, rows.view(-1), [len(data)] * team.size, team, wait)
+        rows = data.new_empty(comm.size, len(data))
+        core = _gather(data, rows.view(-1), [len(data)] * comm.size, comm, wait)
         return Handle(core, None, lambda: keep(functools.reduce(fold, rows)))
-    reduction = _formula_of(op).for_type(data.dtype)
+    reduction = _options_of(op).for_type(data.dtype)
     working = data if reduction.dtype is data.dtype else data.to(reduction.dtype)
     address, count, place = working.data_ptr(), len(data) * reduction.parts, tensors.place_of(data)
-    core = team.channel.allreduce(
+    core = comm.channel.allreduce(
         reduction.core, "", data.shape, address, address, count, place, working, wait
     )
     if use is None and working is data:
@@ -157,88 +160,88 @@ def _reduce(
     return Handle(core, None, lambda: keep(working))
 
 
-def barrier(team: Team, wait: bool) -> Handle:
-    return Handle(team.channel.barrier("", wait), None)
+def barrier(comm: Communicator, wait: bool) -> Handle:
+    return Handle(comm.channel.barrier("", wait), None)
 
 
-def allreduce(tensor: Tensor, op: Any, team: Team, wait: bool) -> Handle:
+def allreduce(tensor: Tensor, op: Any, comm: Communicator, wait: bool) -> Handle:
     data = flat(tensor)
     is_own = data.data_ptr() == tensor.data_ptr()
-    return _reduce(data, op, None if is_own else lambda total: store(total, [tensor]), team, wait)
+    return _reduce(data, op, None if is_own else lambda total: store(total, [tensor]), comm, wait)
 
 
-def reduce(tensor: Tensor, root: int, op: Any, team: Team, wait: bool) -> Handle:
-    require_member(root, team)
-    if root == team.index:
-        return allreduce(tensor, op, team, wait)
-    return _reduce(flat(tensor).clone(), op, None, team, wait)
+def reduce(tensor: Tensor, root: int, op: Any, comm: Communicator, wait: bool) -> Handle:
+    require_member(root, comm)
+    if root == comm.index:
+        return allreduce(tensor, op, comm, wait)
+    return _reduce(flat(tensor).clone(), op, None, comm, wait)
 
 
-def broadcast(tensor: Tensor, root: int, team: Team, wait: bool) -> Handle:
-    data, sender = flat(tensor), require_member(root, team)
+def broadcast(tensor: Tensor, root: int, comm: Communicator, wait: bool) -> Handle:
+    data, sender = flat(tensor), require_member(root, comm)
     type_name, place = tensors.type_name(data.dtype), tensors.place_of(data)
-    core = team.channel.broadcast(
+    core = comm.channel.broadcast(
         "", type_name, data.shape, data.data_ptr(), data.nbytes, sender, place, data, wait
     )
-    return _handle(core, data, [] if root == team.index else [tensor])
+    return _handle(core, data, [] if root == comm.index else [tensor])
 
 
-def allgather(outputs: Sequence[Tensor], tensor: Tensor, team: Team, wait: bool) -> Handle:
+def allgather(outputs: Sequence[Tensor], tensor: Tensor, comm: Communicator, wait: bool) -> Handle:
     source = flat(tensor)
-    _require_one_each(outputs, "outputs", team)
+    _require_one_each(outputs, "outputs", comm)
     room = [each.numel() for each in outputs]
-    _require_count(room[team.index], len(source), "this rank's own output")
+    _require_count(room[comm.index], len(source), "this rank's own output")
     target = _room_for(outputs, source)
-    return _handle(_gather(source, target, room, team, wait), target, outputs)
+    return _handle(_gather(source, target, room, comm, wait), target, outputs)
 
 
-def allgather_single(output: Tensor, tensor: Tensor, team: Team, wait: bool) -> Handle:
+def allgather_single(output: Tensor, tensor: Tensor, comm: Communicator, wait: bool) -> Handle:
     source = flat(tensor)
-    _require_count(output.numel(), team.size * len(source), "the output")
+    _require_count(output.numel(), comm.size * len(source), "the output")
     target = _room_for([output], source)
-    return _handle(_gather(source, target, [len(source)] * team.size, team, wait), target, [output])
+    return _handle(_gather(source, target, [len(source)] * comm.size, comm, wait), target, [output])
 
 
 def reduce_scatter(
-    output: Tensor, inputs: Sequence[Tensor], op: Any, team: Team, wait: bool
+    output: Tensor, inputs: Sequence[Tensor], op: Any, comm: Communicator, wait: bool
 ) -> Handle:
-    _require_one_each(inputs, "inputs", team)
+    _require_one_each(inputs, "inputs", comm)
     counts = [each.numel() for each in inputs]
-    _require_count(output.numel(), counts[team.index], "the output")
+    _require_count(output.numel(), counts[comm.index], "the output")
     return _reduce_blocks(
-        output, torch.cat([flat(each) for each in inputs]), counts, op, team, wait
+        output, torch.cat([flat(each) for each in inputs]), counts, op, comm, wait
     )
 
 
 def reduce_scatter_single(
-    output: Tensor, tensor: Tensor, op: Any, team: Team, wait: bool
+    output: Tensor, tensor: Tensor, op: Any, comm: Communicator, wait: bool
 ) -> Handle:
     source = flat(tensor)
-    _require_count(len(source), team.size * output.numel(), "the input")
-    return _reduce_blocks(output, source, [output.numel()] * team.size, op, team, wait)
+    _require_count(len(source), comm.size * output.numel(), "the input")
+    return _reduce_blocks(output, source, [output.numel()] * comm.size, op, comm, wait)
 
 
 def _reduce_blocks(
-    output: Tensor, source: Tensor, counts: list[int], op: Any, team: Team, wait: bool
+    output: Tensor, source: Tensor, counts: list[int], op: Any, comm: Communicator, wait: bool
 ) -> Handle:
     target = _room_for([output], source)
-    reduction = None if _number_of(op) in _BITWISE else _formula_of(op).for_type(source.dtype)
+    reduction = None if _number_of(op) in _BITWISE else _options_of(op).for_type(source.dtype)
     if reduction is None or reduction.dtype is not source.dtype or len(set(counts)) > 1:
 
         def keep_own(total: Tensor) -> None:
-            store(total.split(counts)[team.index], [output])
+            store(total.split(counts)[comm.index], [output])
 
-        return _reduce(source.clone(), op, keep_own, team, wait)
+        return _reduce(source.clone(), op, keep_own, comm, wait)
     if _overlap(source, target):
         target = torch.empty_like(target)
-    core = team.channel.reducescatter(
+    core = comm.channel.reducescatter(
         reduction.core,
         "",
         source.shape,
         source.data_ptr(),
         target.data_ptr(),
         [count * reduction.parts for count in counts],
-        team.index,
+        comm.index,
         tensors.place_of(source),
         (source, target),
         wait,
@@ -251,14 +254,14 @@ def _exchange(
     room: Sequence[int],
     source: Tensor,
     splits: Sequence[int],
-    team: Team,
+    comm: Communicator,
     wait: bool,
 ) -> Handle:
     target = _room_for(outputs, source)
-    _require_count(room[team.index], splits[team.index], "the place for this rank's own part")
+    _require_count(room[comm.index], splits[comm.index], "the place for this rank's own part")
     if _overlap(source, target):
         source = source.clone()
-    core = team.channel.alltoall_into(
+    core = comm.channel.alltoall_into(
         tensors.type_name(source.dtype),
         source.element_size(),
         source.data_ptr(),
@@ -272,12 +275,14 @@ def _exchange(
     return _handle(core, target, outputs)
 
 
-def _element_counts(tensor: Tensor, rows: Sequence[int], what: str, team: Team) -> list[int]:
+def _element_counts(
+    tensor: Tensor, rows: Sequence[int], what: str, comm: Communicator
+) -> list[int]:
     total = tensor.shape[0] if tensor.dim() else 1
-    if not rows and total % team.size:
-        raise ValueError(f"the {what}'s {total} rows do not divide among {team.size} ranks")
-    rows = list(rows) or [total // team.size] * team.size
-    _require_one_each(rows, f"{what} split sizes", team)
+    if not rows and total % comm.size:
+        raise ValueError(f"the {what}'s {total} rows do not divide among {comm.size} ranks")
+    rows = list(rows) or [total // comm.size] * comm.size
+    _require_one_each(rows, f"{what} split sizes", comm)
     if min(rows) < 0 or sum(rows) != total:
         raise ValueError(f"the {what} has {total} rows, but its split sizes are {rows}")
     return [int(count) * math.prod(tensor.shape[1:]) for count in rows]
@@ -288,38 +293,44 @@ def alltoall_single(
     tensor: Tensor,
     output_rows: Sequence[int],
     input_rows: Sequence[int],
-    team: Team,
+    comm: Communicator,
     wait: bool,
 ) -> Handle:
-    room = _element_counts(output, output_rows, "output", team)
-    splits = _element_counts(tensor, input_rows, "input", team)
-    return _exchange([output], room, flat(tensor), splits, team, wait)
+    room = _element_counts(output, output_rows, "output", comm)
+    splits = _element_counts(tensor, input_rows, "input", comm)
+    return _exchange([output], room, flat(tensor), splits, comm, wait)
 
 
-def alltoall(outputs: Sequence[Tensor], inputs: Sequence[Tensor], team: Team, wait: bool) -> Handle:
-    _require_one_each(outputs, "outputs", team)
-    _require_one_each(inputs, "inputs", team)
+def alltoall(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], comm: Communicator, wait: bool
+) -> Handle:
+    _require_one_each(outputs, "outputs", comm)
+    _require_one_each(inputs, "inputs", comm)
     room, splits = ([each.numel() for each in parts] for parts in (outputs, inputs))
-    return _exchange(outputs, room, _joined(inputs, flat(inputs[0])), splits, team, wait)
+    return _exchange(outputs, room, _joined(inputs, flat(inputs[0])), splits, comm, wait)
 
 
-def _only_for(root: int, tensor: Tensor, team: Team) -> list[int]:
-    require_member(root, team)
-    return [tensor.numel() * (rank == root) for rank in range(team.size)]
+def _only_for(root: int, tensor: Tensor, comm: Communicator) -> list[int]:
+    require_member(root, comm)
+    return [tensor.numel() * (rank == root) for rank in range(comm.size)]
 
 
-def _counts_at(root: int, parts: Sequence[Tensor], what: str, team: Team) -> list[int]:
-    if root != team.index:
-        return [0] * team.size
-    _require_one_each(parts, what, team)
+def _counts_at(root: int, parts: Sequence[Tensor], what: str, comm: Communicator) -> list[int]:
+    if root != comm.index:
+        return [0] * comm.size
+    _require_one_each(parts, what, comm)
     return [each.numel() for each in parts]
 
 
-def gather(outputs: Sequence[Tensor], tensor: Tensor, root: int, team: Team, wait: bool) -> Handle:
-    splits, room = _only_for(root, tensor, team), _counts_at(root, outputs, "outputs", team)
-    return _exchange(outputs, room, flat(tensor), splits, team, wait)
+def gather(
+    outputs: Sequence[Tensor], tensor: Tensor, root: int, comm: Communicator, wait: bool
+) -> Handle:
+    splits, room = _only_for(root, tensor, comm), _counts_at(root, outputs, "outputs", comm)
+    return _exchange(outputs, room, flat(tensor), splits, comm, wait)
 
 
-def scatter(output: Tensor, inputs: Sequence[Tensor], root: int, team: Team, wait: bool) -> Handle:
-    room, splits = _only_for(root, output, team), _counts_at(root, inputs, "inputs", team)
-    return _exchange([output], room, _joined(inputs, output.new_empty(0)), splits, team, wait)
+def scatter(
+    output: Tensor, inputs: Sequence[Tensor], root: int, comm: Communicator, wait: bool
+) -> Handle:
+    room, splits = _only_for(root, output, comm), _counts_at(root, inputs, "inputs", comm)
+    return _exchange([output], room, _joined(inputs, output.new_empty(0)), splits, comm, wait)

@@ -9,10 +9,10 @@ import torch
 
 from perseus.errors import HostsUpdatedInterrupt
 from perseus.job import current, elastic
-from perseus.torch import collectives
-from perseus.torch.formula import MAXIMUM
 from perseus.torch.horovod.elastic.copies import copy_of
 from perseus.torch.horovod.functions import broadcast_object
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import MAXIMUM
 
 # The greatest counts. The first two are those of Horovod's HostUpdateResult.
 _NO_NEWS, _REMOVED, _CHANGED = range(3)

@@ -1,5 +1,5 @@
 """Collectives whose result has the shape of the input. Each returns a Handle; with `wait`, one that
-has already finished. With no `team`, the whole job takes part.
+has already finished. With no `comm`, the whole job takes part.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ import torch
 
 from perseus._core import Adasum, Kind
 from perseus.job import current
-from perseus.job.teams import Team
-from perseus.torch import cuda, tensors
-from perseus.torch.formula import Formula
-from perseus.torch.handles import BAD_ARGUMENT, Handle, core_name, refuse
+from perseus.job.communicators import Communicator
+from perseus.torch import cuda
+from perseus.torch.ops import tensors
+from perseus.torch.ops.handles import BAD_ARGUMENT, Handle, core_name, refuse
+from perseus.torch.ops.options import ReduceOptions
 
 
 def _copy_back(staged: torch.Tensor, tensor: torch.Tensor, in_place: bool) -> Callable[[], Any]:
@@ -39,21 +40,21 @@ def _require_writable(tensor: torch.Tensor) -> None:
 def allreduce(
     tensor: torch.Tensor,
     name: str | None,
-    formula: Formula,
+    options: ReduceOptions,
     in_place: bool = False,
     wait: bool = False,
-    team: Team | None = None,
+    comm: Communicator | None = None,
 ) -> Handle:
-    team = team or current.job().teams.world
+    comm = comm or current.job().comms.world
     try:
         checked_name = core_name(name)
         tensors.require_dense(tensor)
         place = tensors.place_of(tensor)
         moves = False
-        if place and formula.on_gpu:
-            formula = formula.on_gpu
-            moves = formula.adasum != Adasum.NO  # the core has Adasum on host memory only
-        reduction = formula.for_type(tensor.dtype)
+        if place and options.on_gpu:
+            options = options.on_gpu
+            moves = options.adasum != Adasum.NO  # the core has Adasum on host memory only
+        reduction = options.for_type(tensor.dtype)
         # An alias holds on to the memory even if the caller gives the tensor other data.
         source = tensor.detach()
         if reduction.dtype is source.dtype and tensors.is_plain(source) and not moves:
@@ -66,9 +67,9 @@ def allreduce(
             result, finish = None, _copy_back(target, tensor, in_place)
         address = tensors.address_of(source)
     except BAD_ARGUMENT as error:
-        refuse(Kind.ALLREDUCE, name, error, team)
+        refuse(Kind.ALLREDUCE, name, error, comm)
         raise
-    core = team.channel.allreduce(
+    core = comm.channel.allreduce(
         reduction.core,
         checked_name,
         source.shape,
@@ -82,11 +83,11 @@ def allreduce(
     return Handle(core, result, finish)
 
 
-def require_rank(root: Any, team: Team | None = None) -> int:
-    team = team or current.world()
-    if operator.index(root) not in team.ranks:
-        is_whole = team.size == current.world().size
-        choices = f"a rank from 0 to {team.size - 1}" if is_whole else f"one of {list(team.ranks)}"
+def require_rank(root: Any, comm: Communicator | None = None) -> int:
+    comm = comm or current.world()
+    if operator.index(root) not in comm.ranks:
+        is_whole = comm.size == current.world().size
+        choices = f"a rank from 0 to {comm.size - 1}" if is_whole else f"one of {list(comm.ranks)}"
         raise ValueError(f"root_rank is {root}; it must be {choices}")
     return operator.index(root)
 
@@ -97,27 +98,27 @@ def broadcast(
     name: str | None,
     in_place: bool = False,
     wait: bool = False,
-    team: Team | None = None,
+    comm: Communicator | None = None,
 ) -> Handle:
     """`root` is a rank of the job."""
-    team = team or current.world()
+    comm = comm or current.world()
     try:
         checked_name = core_name(name)
-        root = require_rank(root, team)
+        root = require_rank(root, comm)
         tensors.require_dense(tensor)
         data = tensor.detach()
         plain = tensors.is_plain(data)
         if in_place and not plain:
             _require_writable(data)
         if not (in_place and plain):
-            is_root = team.ranks[team.index] == root
+            is_root = comm.ranks[comm.index] == root
             data = tensors.plain_copy(data) if is_root else data.new_empty(data.shape)
         address = tensors.address_of(data)
     except BAD_ARGUMENT as error:
-        refuse(Kind.BROADCAST, name, error, team)
+        refuse(Kind.BROADCAST, name, error, comm)
         raise
     type_name, place = tensors.type_name(data.dtype), tensors.place_of(data)
-    core = team.channel.broadcast(
+    core = comm.channel.broadcast(
         checked_name, type_name, data.shape, address, data.nbytes, root, place, data, wait
     )
     if plain:

@@ -16,7 +16,7 @@ _REPLAY_TAG = 32767  # the highest that every MPI has
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Team:
+class Communicator:
     """Some ranks, this one among them."""
 
     ranks: Ranks
@@ -27,22 +27,22 @@ class Team:
     def size(self) -> int:
         return len(self.ranks)
 
-    def collector(self) -> Team:
+    def collector(self) -> Communicator:
         """Takes the members of a group, in place of submitting them."""
-        return Team(self.ranks, self.index, self.channel.collector())
+        return Communicator(self.ranks, self.index, self.channel.collector())
 
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    """A team as every rank knows it, in it or not."""
+    """A communicator as every rank knows it, in it or not."""
 
-    id: int  # as in Horovod, a removed team's is used again
+    id: int  # as in Horovod, a removed communicator's is used again
     serial: int  # the core's, which never is
     ranks: Ranks
-    team: Team | None
+    comm: Communicator | None
 
 
-class Teams:
+class Communicators:
     def __init__(
         self,
         engine: _core.Engine,
@@ -56,7 +56,7 @@ class Teams:
         self._transports = transports
         self._serial = 0
         self._free_ids: collections.deque[int] = collections.deque()
-        self.world = Team(tuple(range(size)), rank, _core.Channel(engine, 0))
+        self.world = Communicator(tuple(range(size)), rank, _core.Channel(engine, 0))
         self.by_ranks = {self.world.ranks: Listing(0, 0, self.world.ranks, self.world)}
 
         # A rank that has joined misses what the others arrange meanwhile, such as buckets. When all
@@ -79,18 +79,20 @@ class Teams:
         """All ranks call this with the same, rising ranks."""
         self._serial += 1
         id = self._free_ids[0] if self._free_ids else len(self.by_ranks)
-        name, team = "adding a process set", None
+        name, comm = "adding a process set", None
         if self._rank in ranks:
             try:
                 self._engine.add_set(self._serial, ranks, self._transport_for(id), False)
             except Exception as error:
                 self.world.channel.refuse(_core.Kind.BARRIER, name, f"raised: {error}")
                 raise
-            team = Team(ranks, ranks.index(self._rank), _core.Channel(self._engine, self._serial))
+            comm = Communicator(
+                ranks, ranks.index(self._rank), _core.Channel(self._engine, self._serial)
+            )
         self.world.channel.barrier(name)
         if self._free_ids:
             self._free_ids.popleft()
-        self.by_ranks[ranks] = Listing(id, self._serial, ranks, team)
+        self.by_ranks[ranks] = Listing(id, self._serial, ranks, comm)
         return self.by_ranks[ranks]
 
     def open(self, number: int, ranks: Ranks) -> int:

@@ -11,10 +11,11 @@ import torch
 
 from perseus._core import Adasum, Kind
 from perseus.errors import BadCallError
-from perseus.job.teams import Team
-from perseus.torch import cuda, handles, tensors
-from perseus.torch.formula import Formula
-from perseus.torch.handles import BAD_ARGUMENT, Handle, core_name, refuse
+from perseus.job.communicators import Communicator
+from perseus.torch import cuda
+from perseus.torch.ops import handles, tensors
+from perseus.torch.ops.handles import BAD_ARGUMENT, Handle, core_name, refuse
+from perseus.torch.ops.options import ReduceOptions
 
 
 class Received:
@@ -69,7 +70,7 @@ def _require_rows(tensor: torch.Tensor, operation: str) -> int:
 def allgather(
     tensor: torch.Tensor,
     name: str | None,
-    team: Team,
+    comm: Communicator,
     stack: bool = False,
     wait: bool = False,
     skips_joined: bool = False,
@@ -81,11 +82,11 @@ def allgather(
     try:
         checked_name, source = core_name(name), _plain(tensor)
     except BAD_ARGUMENT as error:
-        refuse(Kind.ALLGATHER, name, error, team)
+        refuse(Kind.ALLGATHER, name, error, comm)
         raise
     shape = tuple(source.shape) if stack else tuple(source.shape) or (1,)
     received = Received(source, shape if stack else shape[1:])
-    core = team.channel.allgather(
+    core = comm.channel.allgather(
         checked_name,
         tensors.type_name(source.dtype),
         shape,
@@ -121,17 +122,17 @@ def _checked_splits(splits: Any, rows: int, size: int) -> list[int]:
 
 
 def alltoall(
-    tensor: torch.Tensor, splits: Any, name: str | None, team: Team, wait: bool = False
+    tensor: torch.Tensor, splits: Any, name: str | None, comm: Communicator, wait: bool = False
 ) -> Handle:
     """The result is the rows that came, and how many from each rank."""
     try:
         checked_name, source = core_name(name), _plain(tensor)
-        counts = _checked_splits(splits, _require_rows(source, "alltoall"), team.size)
+        counts = _checked_splits(splits, _require_rows(source, "alltoall"), comm.size)
     except BAD_ARGUMENT as error:
-        refuse(Kind.ALLTOALL, name, error, team)
+        refuse(Kind.ALLTOALL, name, error, comm)
         raise
     received = Received(source, tuple(source.shape[1:]))
-    core = team.channel.alltoall(
+    core = comm.channel.alltoall(
         checked_name,
         tensors.type_name(source.dtype),
         source.shape,
@@ -153,30 +154,34 @@ def alltoall(
 
 
 def reducescatter(
-    tensor: torch.Tensor, name: str | None, formula: Formula, team: Team, wait: bool = False
+    tensor: torch.Tensor,
+    name: str | None,
+    options: ReduceOptions,
+    comm: Communicator,
+    wait: bool = False,
 ) -> Handle:
     """Where the rows do not divide evenly, the first ranks get one more."""
     try:
         checked_name, source = core_name(name), _plain(tensor)
-        if formula.adasum != Adasum.NO:
+        if options.adasum != Adasum.NO:
             raise BadCallError("reducescatter does not take op=Adasum")
-        reduction = formula.for_type(source.dtype)
-        each, extra = divmod(_require_rows(source, "reducescatter"), team.size)
+        reduction = options.for_type(source.dtype)
+        each, extra = divmod(_require_rows(source, "reducescatter"), comm.size)
     except BAD_ARGUMENT as error:
-        refuse(Kind.REDUCESCATTER, name, error, team)
+        refuse(Kind.REDUCESCATTER, name, error, comm)
         raise
-    rows = [each + (index < extra) for index in range(team.size)]
+    rows = [each + (index < extra) for index in range(comm.size)]
     source = source.to(reduction.dtype)
-    target = source.new_empty((rows[team.index], *source.shape[1:]))
+    target = source.new_empty((rows[comm.index], *source.shape[1:]))
     row_count = math.prod(source.shape[1:]) * reduction.parts
-    core = team.channel.reducescatter(
+    core = comm.channel.reducescatter(
         reduction.core,
         checked_name,
         source.shape,
         source.data_ptr(),
         target.data_ptr(),
         [count * row_count for count in rows],
-        team.index,
+        comm.index,
         tensors.place_of(source),
         (source, target),
         wait,
@@ -192,11 +197,11 @@ def reducescatter(
 
 
 def sparse_sum(
-    tensor: torch.Tensor, name: str | None, average: bool, team: Team
+    tensor: torch.Tensor, name: str | None, average: bool, comm: Communicator
 ) -> Callable[[], torch.Tensor]:
     """Gathers every rank's entries. Returns what waits for them; they are not coalesced."""
 
-    def start(collector: Team) -> list[Handle]:
+    def start(collector: Communicator) -> list[Handle]:
         if not (torch.is_tensor(tensor) and tensor.is_sparse):
             raise ValueError("expected a sparse COO tensor")
         values = tensor.detach()._values()
@@ -204,12 +209,12 @@ def sparse_sum(
         parts = values.new_empty((0, *tensor.shape)), tensor._indices().t(), values
         return [allgather(part, None, collector, skips_joined=True)[0] for part in parts]
 
-    handle = handles.group(Kind.ALLGATHER, name, start, team)
+    handle = handles.group(Kind.ALLGATHER, name, start, comm)
     shape = tensor.shape
 
     def result() -> torch.Tensor:
         _, indices, values = handle.result()
-        values = values / team.size if average else values
+        values = values / comm.size if average else values
         return torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=True)
 
     return result

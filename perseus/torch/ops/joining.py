@@ -9,8 +9,9 @@ import torch
 
 from perseus._core import DType, ReduceOp
 from perseus.job import current
-from perseus.torch import collectives, cuda, tensors
-from perseus.torch.formula import MAXIMUM
+from perseus.torch import cuda
+from perseus.torch.ops import collectives, tensors
+from perseus.torch.ops.options import MAXIMUM
 
 
 def _neutral_value(dtype: torch.dtype, op: ReduceOp) -> float:
@@ -45,9 +46,9 @@ def join(gpu: int | None) -> int:
             return filler.data_ptr(), tensors.place_of(filler), filler
 
     last = job.engine.join(make_filler)
-    missed = torch.tensor([job.teams.arranged_without_some], device="cpu")
+    missed = torch.tensor([job.comms.arranged_without_some], device="cpu")
     collectives.allreduce(missed, "after join", MAXIMUM, in_place=True, wait=True)
-    job.teams.arranged_without_some = False
-    job.teams.epoch += bool(missed)
-    job.teams.joins += 1
+    job.comms.arranged_without_some = False
+    job.comms.epoch += bool(missed)
+    job.comms.joins += 1
     return last

@@ -15,9 +15,9 @@ import torch
 from perseus._core import Kind
 from perseus.errors import MismatchError
 from perseus.job import current
-from perseus.job.teams import Team
-from perseus.torch import collectives, handles, rows
-from perseus.torch.formula import MAXIMUM
+from perseus.job.communicators import Communicator
+from perseus.torch.ops import collectives, handles, rows
+from perseus.torch.ops.options import MAXIMUM
 
 _MOST_DIFFERENCES_SHOWN = 5
 
@@ -59,9 +59,9 @@ def _unpickle(data: torch.Tensor, persistent_load: Callable[[Any], Any] | None =
     return _make(pickle.Unpickler, "persistent_load", persistent_load, stream).load()
 
 
-def refusing_broadcast(name: str, team: Team | None = None) -> AbstractContextManager[None]:
+def refusing_broadcast(name: str, comm: Communicator | None = None) -> AbstractContextManager[None]:
     """Around what may raise in place of `broadcast_object`."""
-    return handles.refusing(Kind.BROADCAST, f"{name}.length", team)
+    return handles.refusing(Kind.BROADCAST, f"{name}.length", comm)
 
 
 def broadcast_object(
@@ -70,49 +70,51 @@ def broadcast_object(
     name: str,
     persistent_id: Callable[[Any], Any] | None = None,
     persistent_load: Callable[[Any], Any] | None = None,
-    team: Team | None = None,
+    comm: Communicator | None = None,
 ) -> Any:
     """Returns the root's value; on the root, the very object. The callables are pickle's hooks."""
     is_root = current.job().placement.rank == root
     length = torch.zeros(1, dtype=torch.int64, device="cpu")
     if is_root:
-        with refusing_broadcast(name, team):
+        with refusing_broadcast(name, comm):
             data = _pickle(value, persistent_id)
         length[0] = len(data)
-    collectives.broadcast(length, root, f"{name}.length", in_place=True, wait=True, team=team)
+    collectives.broadcast(length, root, f"{name}.length", in_place=True, wait=True, comm=comm)
     if not is_root:
         data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
-    collectives.broadcast(data, root, f"{name}.bytes", in_place=True, wait=True, team=team)
+    collectives.broadcast(data, root, f"{name}.bytes", in_place=True, wait=True, comm=comm)
     return value if is_root else _unpickle(data, persistent_load)
 
 
 def allgather_object(
-    value: Any, name: str, team: Team, skips_joined: bool = False
+    value: Any, name: str, comm: Communicator, skips_joined: bool = False
 ) -> dict[int, Any]:
     """The values by rank in the job. With `skips_joined`, ranks that have joined are left out."""
-    with handles.refusing(Kind.ALLGATHER, name, team):
+    with handles.refusing(Kind.ALLGATHER, name, comm):
         data = _pickle(value, None)
-    _, gathered = rows.allgather(data, name, team, wait=True, skips_joined=skips_joined)
-    parts = zip(team.ranks, gathered.output.split(gathered.rows))
+    _, gathered = rows.allgather(data, name, comm, wait=True, skips_joined=skips_joined)
+    parts = zip(comm.ranks, gathered.output.split(gathered.rows))
     return {rank: _unpickle(part) for rank, part in parts if len(part)}
 
 
-def refusing_comparison(name: str, team: Team | None = None) -> AbstractContextManager[None]:
+def refusing_comparison(
+    name: str, comm: Communicator | None = None
+) -> AbstractContextManager[None]:
     """Around what may raise in place of `require_same`."""
-    return handles.refusing(Kind.ALLREDUCE, name, team)
+    return handles.refusing(Kind.ALLREDUCE, name, comm)
 
 
 def require_same(
-    subject: str, facts: Mapping[str, str], name: str, team: Team | None = None
+    subject: str, facts: Mapping[str, str], name: str, comm: Communicator | None = None
 ) -> None:
     """Raises MismatchError on all ranks unless they all have these facts about these names."""
-    team = team or current.world()
+    comm = comm or current.world()
     digest = hashlib.sha256(repr(sorted(facts.items())).encode()).digest()
     word = int.from_bytes(digest[:7], "little")
     extremes = torch.tensor([word, -word], device="cpu")
-    collectives.allreduce(extremes, name, MAXIMUM, in_place=True, wait=True, team=team)
+    collectives.allreduce(extremes, name, MAXIMUM, in_place=True, wait=True, comm=comm)
     if extremes.sum() != 0:
-        raise_differences(subject, allgather_object(dict(facts), name, team, skips_joined=True))
+        raise_differences(subject, allgather_object(dict(facts), name, comm, skips_joined=True))
 
 
 def raise_differences(subject: str, by_rank: Mapping[int, Mapping[str, str]]) -> None:

@@ -1,4 +1,4 @@
-"""A tensor's elements, in the order of its memory, shared out evenly among a team's ranks."""
+"""A tensor's elements, in the order of its memory, shared out evenly among a communicator's ranks."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from perseus._core import Kind
-from perseus.job.teams import Team
-from perseus.torch import handles, tensors
-from perseus.torch.handles import Handle
+from perseus.job.communicators import Communicator
+from perseus.torch.ops import handles, tensors
+from perseus.torch.ops.handles import Handle
 
 # Smaller tensors are gathered together, through a copy.
 _FEWEST_ELEMENTS_ALONE = 1 << 14
@@ -33,48 +33,51 @@ def lengths(count: int, size: int) -> list[int]:
     return [each + (index < extra) for index in range(size)]
 
 
-def of_rank(count: int, team: Team) -> slice:
-    each, extra = divmod(count, team.size)
-    start = team.index * each + min(team.index, extra)
-    return slice(start, start + each + (team.index < extra))
+def of_rank(count: int, comm: Communicator) -> slice:
+    each, extra = divmod(count, comm.size)
+    start = comm.index * each + min(comm.index, extra)
+    return slice(start, start + each + (comm.index < extra))
 
 
-def gather(flats: Sequence[torch.Tensor], name: str, team: Team) -> None:
-    """All ranks call this. Each tensor, of which a rank has its own stretch, becomes whole."""
+def gather(flats: Sequence[torch.Tensor], name: str, comm: Communicator) -> None:
+    """All ranks call this. Each tensor, of which a rank has its own shard, becomes whole."""
     small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
     for each in flats:
         if len(each) < _FEWEST_ELEMENTS_ALONE:
             small.setdefault((each.dtype, each.device), []).append(each)
 
-    def start(members: Team) -> list[Handle]:
+    def start(members: Communicator) -> list[Handle]:
         large = (each for each in flats if len(each) >= _FEWEST_ELEMENTS_ALONE)
         return [
-            *(_start(each, lengths(len(each), team.size), members) for each in large),
+            *(_start(each, lengths(len(each), comm.size), members) for each in large),
             *(_start_together(group, members) for group in small.values()),
         ]
 
     if flats:
-        handles.group(Kind.ALLGATHER, name, start, team, wait=True).result()
+        handles.group(Kind.ALLGATHER, name, start, comm, wait=True).result()
 
 
 def _start(
-    whole: torch.Tensor, room: list[int], team: Team, finish: functools.partial[None] | None = None
+    whole: torch.Tensor,
+    room: list[int],
+    comm: Communicator,
+    finish: functools.partial[None] | None = None,
 ) -> Handle:
     width, address = whole.element_size(), whole.data_ptr()
-    own = address + sum(room[: team.index]) * width
+    own = address + sum(room[: comm.index]) * width
     type_name, place = tensors.type_name(whole.dtype), tensors.place_of(whole)
-    core = team.channel.allgather_into(
-        type_name, width, own, room[team.index], address, room, place, whole, False
+    core = comm.channel.allgather_into(
+        type_name, width, own, room[comm.index], address, room, place, whole, False
     )
     return Handle(core, None, finish)
 
 
-def _start_together(flats: list[torch.Tensor], team: Team) -> Handle:
-    room, order = _arrangement(tuple(map(len, flats)), team.size, flats[0].device)
+def _start_together(flats: list[torch.Tensor], comm: Communicator) -> Handle:
+    room, order = _arrangement(tuple(map(len, flats)), comm.size, flats[0].device)
     by_rank = flats[0].new_empty(sum(room))
-    own = [each[of_rank(len(each), team)] for each in flats]
-    torch.cat(own, out=by_rank.split(room)[team.index])
-    return _start(by_rank, room, team, functools.partial(_hand_out, by_rank, order, flats))
+    own = [each[of_rank(len(each), comm)] for each in flats]
+    torch.cat(own, out=by_rank.split(room)[comm.index])
+    return _start(by_rank, room, comm, functools.partial(_hand_out, by_rank, order, flats))
 
 
 def _hand_out(by_rank: torch.Tensor, order: torch.Tensor, flats: list[torch.Tensor]) -> None:

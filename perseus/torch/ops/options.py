@@ -9,7 +9,7 @@ import torch
 
 from perseus import _core
 from perseus._core import Adasum, Compress, DType, ReduceOp
-from perseus.torch.tensors import type_name
+from perseus.torch.ops.tensors import type_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Reduction:
 
 
 @dataclasses.dataclass(frozen=True)
-class Formula:
+class ReduceOptions:
     """Keep one for many calls: translating it costs more than a small allreduce."""
 
     op: ReduceOp = ReduceOp.SUM
@@ -37,7 +37,7 @@ class Formula:
     is_flat: bool = False  # even in a job of two levels
     is_gradient: bool = False
     adasum: Adasum = Adasum.NO
-    on_gpu: Formula | None = None  # what Adasum of a tensor on a GPU comes to
+    on_gpu: ReduceOptions | None = None  # what Adasum of a tensor on a GPU comes to
     _by_type: dict[torch.dtype, Reduction] = dataclasses.field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -82,5 +82,5 @@ class Formula:
         return Reduction(core, working, 2 if dtype.is_complex else 1)
 
 
-AVERAGE = Formula(average=True)
-MAXIMUM = Formula(ReduceOp.MAX)
+AVERAGE = ReduceOptions(average=True)
+MAXIMUM = ReduceOptions(ReduceOp.MAX)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perseus import _after_import
-from perseus.torch import release
+from perseus.torch.compat import release
 
 _COMPILER = "torch._dynamo.eval_frame"
 

@@ -9,7 +9,7 @@ from typing import Any
 from perseus import _core
 from perseus._core import Kind
 from perseus.job import current
-from perseus.job.teams import Team
+from perseus.job.communicators import Communicator
 
 # What a call raises for arguments that it cannot take.
 BAD_ARGUMENT = (TypeError, ValueError, NotImplementedError)
@@ -48,19 +48,19 @@ class Handle:
         return self._result
 
 
-def refuse(kind: Kind, name: Any, error: Exception, team: Team | None = None) -> None:
+def refuse(kind: Kind, name: Any, error: Exception, comm: Communicator | None = None) -> None:
     """Tells the ranks that wait for this operation why it will not come, so that they raise too."""
     reason = f"raised {type(error).__name__}: {error}"
-    (team or current.world()).channel.refuse(kind, name if isinstance(name, str) else "", reason)
+    (comm or current.world()).channel.refuse(kind, name if isinstance(name, str) else "", reason)
 
 
 @contextlib.contextmanager
-def refusing(kind: Kind, name: Any, team: Team | None = None) -> Iterator[None]:
+def refusing(kind: Kind, name: Any, comm: Communicator | None = None) -> Iterator[None]:
     """Calls `refuse` for whatever the body raises. Too slow for the path of a small tensor."""
     try:
         yield
     except Exception as error:
-        refuse(kind, name, error, team)
+        refuse(kind, name, error, comm)
         raise
 
 
@@ -73,14 +73,14 @@ def core_name(name: str | None) -> str:
 def group(
     kind: Kind,
     name: str | None,
-    start_members: Callable[[Team], Sequence[Handle]],
-    team: Team,
+    start_members: Callable[[Communicator], Sequence[Handle]],
+    comm: Communicator,
     wait: bool = False,
 ) -> Handle:
     """Has ranks agree on several operations as one. The result is a tuple of their results."""
-    collector = team.collector()
-    with refusing(kind, name, team):
+    collector = comm.collector()
+    with refusing(kind, name, comm):
         checked_name = core_name(name)
         members = start_members(collector)
-    core = team.channel.group(kind, checked_name, collector.channel, wait)
+    core = comm.channel.group(kind, checked_name, collector.channel, wait)
     return Handle(core, None, lambda: tuple(member._collect() for member in members))
