@@ -1,4 +1,4 @@
-"""A tensor's elements, in the order of its memory, shared out evenly among a communicator's ranks."""
+"""A tensor's elements, in the order of its memory, shared out evenly among the ranks."""
 
 from __future__ import annotations
 
