@@ -235,8 +235,9 @@ void define_channel(py::module_& module) {
       .def("is_finished", &Handle::is_finished)
       .def("is_done", &Handle::is_done)
       .def("is_withdrawn", &Handle::is_withdrawn)
-      .def("wait", &Handle::wait, arg("can_give_way") = false, arg("patience_seconds") = -1.0,
+      .def("wait", &Handle::wait, arg("give_way") = 0, arg("seconds") = -1.0,
            arg("is_passive") = false)
+      .def("withdraw", &Handle::withdraw)
       .def("inputs_not_finite",
            [](const Handle& handle) { return not_finite(handle, &Segment::in_is_finite); })
       .def("outputs_not_finite",

@@ -7,11 +7,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "bindings/batching_hook.h"
 #include "bindings/channel.h"
+#include "bindings/gradient_hooks.h"
 #include "bindings/python_gpu.h"
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
+#include "kernels/checksum.h"
 #include "kernels/orthonormalize.h"
 #include "support/time_slice.h"
 
@@ -40,6 +41,17 @@ void set_seconds(Options& options, double timeout, double stall_warning, double 
   options.timeout = from_seconds(timeout);
   options.stall_warning = stall_warning > 0 ? from_seconds(stall_warning) : Duration::max();
   options.stall_limit = stall_limit > 0 ? from_seconds(stall_limit) : Duration::max();
+}
+
+uint64_t checksum_at(const std::vector<uintptr_t>& addresses, const std::vector<size_t>& sizes) {
+  if (addresses.size() != sizes.size()) {
+    throw std::invalid_argument("checksum() needs as many sizes as addresses");
+  }
+  std::vector<std::string_view> pieces;
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    pieces.emplace_back(reinterpret_cast<const char*>(addresses[i]), sizes[i]);
+  }
+  return checksum(pieces);
 }
 
 long checked(long result) {
@@ -127,12 +139,14 @@ void define_setup(py::module_& module) {
   module.def("orthonormalize", [](uintptr_t address, size_t vectors, size_t length) {
     orthonormalize(reinterpret_cast<double*>(address), vectors, length);
   });
+  module.def("checksum", checksum_at, py::call_guard<py::gil_scoped_release>());
   module.def("set_time_slice", set_time_slice);
   module.def("start", start);
 }
 
 void define_engine(py::module_& module) {
   module.def("batching_hook", batching_hook);
+  module.def("gated_hook", gated_hook);
   py::class_<Rank, std::shared_ptr<Rank>>(module, "Engine")
       .def("claim_gpu", [](Rank& rank, int device) { rank.engine().claim_gpu(device); })
       .def("claimed_gpu", [](Rank& rank) { return rank.engine().claimed_gpu(); })

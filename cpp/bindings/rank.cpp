@@ -76,15 +76,15 @@ bool Handle::is_finished() const {
   return finished;
 }
 
-bool Handle::wait(bool can_give_way, double patience_seconds, bool is_passive) {
+bool Handle::wait(int give_way, double seconds, bool is_passive) {
   rank_->note_seen();
   try {
     if (!is_finished() || operation_->is_attended) {
-      WaitOptions options{can_give_way};
-      if (patience_seconds >= 0) options.patience = from_seconds(patience_seconds);
+      WaitOptions options{give_way};
+      if (seconds >= 0) options.at_most = from_seconds(seconds);
       options.is_passive = is_passive;
       options.limit = limit_;
-      rank_->wait(operation_, std::move(options));
+      if (!rank_->wait(operation_, std::move(options))) return false;
     }
     operation_->throw_if_failed();
   } catch (const JobError& error) {
@@ -92,8 +92,10 @@ bool Handle::wait(bool can_give_way, double patience_seconds, bool is_passive) {
     raise_pending_signals();  // one may be the cause
     throw;
   }
-  return !is_withdrawn();
+  return true;
 }
+
+void Handle::withdraw() { rank_->engine().withdraw(operation_); }
 
 Rank::Rank(Topology topology, const Options& options, Wiring wiring, int memory_fd,
            py::object borrowed)
@@ -159,16 +161,16 @@ void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapte
 void Rank::remove_set(uint32_t id) {
   Engine& running = engine();
   py::gil_scoped_release no_gil;
-  running.remove_set(id, {false, Duration::max(), raise_pending_signals});
+  running.remove_set(id, {0, Duration::max(), raise_pending_signals});
 }
 
-void Rank::wait(const OperationPtr& operation, WaitOptions options) {
+bool Rank::wait(const OperationPtr& operation, WaitOptions options) {
   options.interrupt = raise_pending_signals;
   options.wants_out = is_ctrl_c_pending;
   Engine& running = engine();
   const Waiting waiting(*this);
   py::gil_scoped_release no_gil;
-  running.wait(operation, options);
+  return running.wait(operation, options);
 }
 
 void Rank::stop(bool hears_signals) {

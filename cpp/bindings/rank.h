@@ -23,8 +23,9 @@ class Handle {
   bool is_done() const { return operation_->state() == Operation::State::Done; }
   bool is_withdrawn() const { return operation_->state() == Operation::State::Withdrawn; }
 
-  // Returns false if the operation was withdrawn. See WaitOptions for the arguments.
-  bool wait(bool can_give_way = false, double patience_seconds = -1, bool is_passive = false);
+  // See Engine. Negative `seconds` mean no limit.
+  bool wait(int give_way = 0, double seconds = -1, bool is_passive = false);
+  void withdraw();
 
   const Operation& operation() const { return *operation_; }
 
@@ -57,7 +58,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   pybind11::bytes fault() { return engine().is_broken() ? engine().fault() : ""; }
 
   // With the GIL released.
-  void wait(const OperationPtr& operation, WaitOptions options);
+  bool wait(const OperationPtr& operation, WaitOptions options);
   // For how long some thread has been in there.
   double seconds_waited() const { return to_seconds(waited_); }
 

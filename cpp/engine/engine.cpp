@@ -73,22 +73,18 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
     return operation;
   }
   operation->ready = std::move(ready);
-  if (undecided_.size() >= kMostPending) {
+  if (undecided_.size() + successors_.size() >= kMostPending) {
     throw std::invalid_argument("more than " + std::to_string(kMostPending) +
                                 " operations are waiting for the other ranks");
   }
+  if (is_join && undecided_.count(Ticket::kJoin)) {
+    throw std::invalid_argument("this rank is in join() already");
+  }
   if (index > 0) set.unnamed_count = index;
   history_.note(*operation);
-  const auto [entry, is_new] = undecided_.try_emplace(operation->ticket.key, operation);
-  if (!is_new) {
-    // The tally takes one ticket a key from each rank, so this one waits its turn.
-    const auto is_rival = [&](const Operation& other) {
-      return !other.has_no_caller && other.request.is_group == operation->request.is_group;
-    };
-    Operation* last = entry->second.get();
-    while (!is_rival(*last) && last->successor) last = last->successor.get();
-    if (is_rival(*last)) throw NameInUse(operation->label());
-    last->successor = operation;
+  operation->is_undecided = true;
+  if (!undecided_.try_emplace(operation->ticket.key, operation).second) {
+    successors_.emplace(operation->ticket.key, operation);
     return operation;
   }
   // Until wait() takes over, so that this rank's own worker is not woken for it.
@@ -227,8 +223,10 @@ OperationPtr Engine::take_decided(uint64_t key) {
   const auto entry = undecided_.find(key);
   if (entry == undecided_.end()) throw JobError("an operation was agreed on that was never posted");
   OperationPtr operation = std::move(entry->second);
-  if (operation->successor) {
-    entry->second = std::move(operation->successor);
+  operation->is_undecided = false;
+  const auto next = successors_.lower_bound(key);
+  if (next != successors_.end() && next->first == key) {
+    entry->second = std::move(successors_.extract(next).mapped());
     post(&entry->second->ticket, 1);
     if (joined_count_ > 0) call_for_snapshots();
   } else {

@@ -20,10 +20,10 @@
 namespace perseus {
 
 struct WaitOptions {
-  // For a backward pass. Gradient operations are withdrawn, on all ranks, when all ranks are stuck
-  // or this one has waited for `patience`.
-  bool can_give_way = false;
-  Duration patience = Duration::max();
+  // Above 0, the wait ends if its process set is stuck and no stuck wait has a higher level.
+  int give_way = 0;
+  // The wait ends after this long, unless the operation has been agreed on. No other rank is told.
+  Duration at_most = Duration::max();
   // Called now and then with no lock held. It may throw; the operation then stays in flight.
   std::function<void()> interrupt = {};
   std::function<bool()> wants_out = {};  // see Escape
@@ -38,7 +38,8 @@ class Engine {
   Engine(Topology topology, const Options& options, Wiring wiring);
   ~Engine();
 
-  // Throws std::invalid_argument if the name is in use or the set is unknown, and what
+  // A name that is in use waits its turn, so its nth use pairs with the nth on the other ranks.
+  // Throws std::invalid_argument if too much is pending or the set is unknown, and what
   // Gpu::mark_ready() throws. A caller who will wait at once says so.
   OperationPtr submit(Request request, bool will_wait = false);
 
@@ -53,8 +54,14 @@ class Engine {
   void claim_gpu(int device);
   std::optional<int> claimed_gpu() { return gpu_.ordinal(); }
 
-  // Returns when the operation is done or withdrawn, and throws if it failed.
-  void wait(const OperationPtr& operation, const WaitOptions& options = {});
+  // Returns true when the operation is done or withdrawn, and throws if it failed. Returns false if
+  // the options end the wait first; the operation then stays in flight.
+  bool wait(const OperationPtr& operation, const WaitOptions& options = {});
+
+  // Does not block. The operation then ends alike on all ranks that have submitted it: done if all
+  // of them had, and otherwise withdrawn. Throws std::invalid_argument unless it is a named
+  // gradient.
+  void withdraw(const OperationPtr& operation);
 
   // Ends the job for all ranks: what has been agreed on is completed, and the rest fails with an
   // error that names this rank. Afterwards no request's memory is touched. If `interrupt` throws,
@@ -79,10 +86,11 @@ class Engine {
     const Operation* operation;
     const WaitOptions* options;
     Clock::time_point since;
-    Clock::time_point next_plea = {};
     Duration last_complaint = {};
     Duration last_snapshot = {};
     bool has_asked_the_joined = false;
+    bool is_in_snapshot = false;  // the latest
+    bool has_ended = false;       // by giving way, or because its time is up
   };
 
   struct Continuation {
@@ -116,6 +124,7 @@ class Engine {
   void schedule_standstill();
   Operations make_answers(const Verdict& verdict, const Operation* join);
   void post_answers(const Operations& answers, const OperationPtr& join);
+  void give_way(const Verdict& verdict);
   void attach_report(const Verdict& verdict);
   void complain(const Verdict& verdict);
 
@@ -167,6 +176,8 @@ class Engine {
 
   std::mutex mutex_;  // guards what follows, and the reading of the board's log
   std::unordered_map<uint64_t, OperationPtr> undecided_;
+  // The tally takes one ticket a key from each rank, so later uses of a key wait here, in order.
+  std::multimap<uint64_t, OperationPtr> successors_;
   History history_;
   TaskQueue tasks_;
   std::list<Waiter> waiters_;
@@ -175,7 +186,8 @@ class Engine {
   uint64_t batches_read_ = 0;
   uint64_t blocked_at_ = 0;  // batches_read_ + 1 when this rank last said that it is blocked
   Clock::time_point last_batch_at_;
-  bool stuck_ = false;  // the last standstill found no way out
+  bool stuck_ = false;          // the last standstill found no way out
+  bool has_given_way_ = false;  // and not been blocked since
   // The log is not read from a snapshot to its verdict, which could else answer a key that has been
   // decided meanwhile, and so end the next operation of that name.
   bool awaits_verdict_ = false;

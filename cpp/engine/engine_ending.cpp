@@ -91,15 +91,20 @@ void Engine::close(std::exception_ptr cause) {
 }
 
 void Engine::fail_undecided(std::optional<uint32_t> set, std::exception_ptr error) {
-  for (auto entry = undecided_.begin(); entry != undecided_.end();) {
-    Operation* each = entry->second.get();
-    if (set && each->request.set != *set) {
-      ++entry;
-      continue;
+  const auto fail_in = [&](auto& operations) {
+    for (auto entry = operations.begin(); entry != operations.end();) {
+      Operation& operation = *entry->second;
+      if (set && operation.request.set != *set) {
+        ++entry;
+        continue;
+      }
+      operation.is_undecided = false;
+      operation.fail(error);
+      entry = operations.erase(entry);
     }
-    for (; each; each = each->successor.get()) each->fail(error);
-    entry = undecided_.erase(entry);
-  }
+  };
+  fail_in(undecided_);
+  fail_in(successors_);
 }
 
 void Engine::report_if_drained() {

@@ -117,6 +117,7 @@ void Engine::end_join(Operation& join) {
   joined_count_ = 0;
   has_joined_ = false;
   undecided_.erase(Ticket::kJoin);
+  join.is_undecided = false;
   join.last_to_join = last_to_join_;
   join.finish(Operation::State::Done);
 }

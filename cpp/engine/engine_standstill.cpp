@@ -12,6 +12,24 @@ constexpr double kSecondsBeforeStallReport = 3;
 
 }  // namespace
 
+// The ranks that lack the operation post a ticket in its place, and the tally then decides as ever.
+// An unnamed one would make them skip the numbers before it.
+void Engine::withdraw(const OperationPtr& operation) {
+  if (!operation->request.is_gradient || operation->unnamed_index > 0) {
+    throw std::invalid_argument(operation->label() +
+                                " cannot be withdrawn: only a gradient with a name can");
+  }
+  Lock lock(mutex_);
+  if (!operation->is_undecided || std::exchange(operation->is_withdrawing, true)) return;
+  const auto [first, last] = successors_.equal_range(operation->ticket.key);
+  const auto own = std::find_if(first, last, [&](const auto& s) { return s.second == operation; });
+  if (own == last) return call_for_snapshots();
+  successors_.erase(own);
+  operation->is_undecided = false;
+  operation->finish(Operation::State::Withdrawn);
+  board_.seat().callers.ring();
+}
+
 // What is submitted before the next snapshot is in it, so one call at a time is enough.
 void Engine::call_for_snapshots() {
   if (std::exchange(has_called_for_snapshots_, true)) return;
@@ -34,6 +52,7 @@ Snapshot Engine::take_snapshot() {
   for (const auto& [id, set] : sets_) {
     if (!set->is_leaving) snapshot.sets.push_back(id);
   }
+  for (Waiter& waiter : waiters_) waiter.is_in_snapshot = false;
   std::set<uint32_t> listed{0};
   for (const auto& [key, operation] : undecided_) {
     const Request& request = operation->request;
@@ -41,26 +60,26 @@ Snapshot Engine::take_snapshot() {
                                 operation->unnamed_index, request.name, operation->label(),
                                 Description(request).text(),
                                 joined_count_ > 0 ? outline_of(request) : "", request.is_gradient,
-                                false, operation->is_answer, false, false, false});
+                                operation->is_answer, operation->is_withdrawing});
     if (listed.insert(request.set).second) {
       snapshot.rosters.push_back({request.set, sets_.at(request.set)->topology.job_ranks()});
     }
     Snapshot::Entry& entry = snapshot.pending.back();
     for (Waiter& waiter : waiters_) {
-      if (waiter.operation->ticket.key != key) continue;
+      // A wait for a successor is first of all one for this operation.
+      if (waiter.operation->ticket.key != key || !waiter.operation->is_undecided) continue;
       const Duration waited = waiter.last_snapshot = Clock::now() - waiter.since;
       entry.is_overdue |= waited >= waiter.options->limit;
-      if (waiter.options->is_passive || std::exchange(entry.is_awaited, true)) continue;
-      snapshot.seconds_waited = to_seconds(waited);
-      entry.can_give_way = waiter.options->can_give_way;
-      entry.out_of_patience = waited >= waiter.options->patience;
+      if (waiter.options->is_passive || waiter.has_ended) continue;
+      waiter.is_in_snapshot = true;
+      entry.give_way = std::max(entry.give_way, waiter.options->give_way);
+      if (!std::exchange(entry.is_awaited, true)) snapshot.seconds_waited = to_seconds(waited);
     }
   }
   return snapshot;
 }
 
 void Engine::schedule_standstill() {
-  stuck_ = true;
   awaits_verdict_ = true;
   has_called_for_snapshots_ = false;
   const bool ends_join = joined_count_ == topology_.size();
@@ -79,6 +98,8 @@ void Engine::schedule_standstill() {
       control_->wake();
       return std::exception_ptr();
     }
+    stuck_ = verdict.is_stuck;
+    give_way(verdict);
     complain(verdict);
     attach_report(verdict);
     post_answers(answers, join);
@@ -118,6 +139,15 @@ void Engine::post_answers(const Operations& answers, const OperationPtr& join) {
     if (answer->request.refusal.empty()) Operation::add_part(join, *answer);
   }
   post(tickets.data(), tickets.size());
+}
+
+void Engine::give_way(const Verdict& verdict) {
+  for (Waiter& waiter : waiters_) {
+    if (waiter.is_in_snapshot && waiter.options->give_way == verdict.give_way &&
+        verdict.sets_giving_way.count(waiter.operation->request.set)) {
+      waiter.has_ended = has_given_way_ = true;
+    }
+  }
 }
 
 // The error repeats the report, since a log may be off or out of sight.

@@ -19,7 +19,7 @@ constexpr int kSnapshotsInTimeout = 8;
 
 }  // namespace
 
-void Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
+bool Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
   const Escape escape(options.wants_out);
   Lock lock(mutex_);
   const auto waiter = waiters_.insert(waiters_.end(), {operation.get(), &options, Clock::now()});
@@ -36,53 +36,53 @@ void Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
   }
   waiters_.erase(waiter);
   operation->throw_if_failed();
+  return operation->is_finished();
 }
 
 // Waits for about kWatchInterval, standing in for the workers on a single host. Returns whether the
-// operation has finished.
+// wait is over.
 bool Engine::attend(Operation& operation, Waiter& waiter, Lock& lock) {
   Board::Seat& seat = board_.seat();
   if (callers_work_ && !operation.is_attended.load()) seat.attending.fetch_add(1);
   operation.is_attended.store(false, std::memory_order_relaxed);
   const auto until = Clock::now() + kWatchInterval;
-  while (!operation.is_finished() && Clock::now() < until) {
+  const auto is_over = [&] { return operation.is_finished() || waiter.has_ended; };
+  while (!is_over() && Clock::now() < until) {
     const uint32_t seen = seat.callers.peek();
-    if ((callers_work_ && run_one_task(lock)) || operation.is_finished()) continue;
+    const bool has_worked = callers_work_ && run_one_task(lock);
+    if (operation.is_finished()) break;
     const auto now = Clock::now();
+    const Duration left =
+        operation.is_undecided ? waiter.options->at_most - (now - waiter.since) : Duration::max();
+    waiter.has_ended |= left <= Duration::zero();
+    if (has_worked || waiter.has_ended) continue;
     const Duration quiet = now - std::max(waiter.since, last_batch_at_);
     const bool fresh = quiet < kBlockedAfter;
     if (now - waiter.since >= kBlockedAfter) note_blocked(waiter, quiet);
     // A worker of this rank may need the core.
     const Duration spin = fresh && tasks_.is_idle() ? layout_.spin : Duration::zero();
     lock.unlock();
-    seat.callers.wait(seen, spin, fresh ? kBlockedAfter : kWatchInterval);
+    seat.callers.wait(seen, spin, std::min(left, fresh ? kBlockedAfter : kWatchInterval));
     lock.lock();
   }
   if (callers_work_) {
     seat.attending.fetch_sub(1);
     wake_worker_if_needed();
   }
-  return operation.is_finished();
+  return is_over();
 }
 
 // When all ranks have said this after the same batch, the tally decides on a standstill.
 void Engine::note_blocked(Waiter& waiter, Duration quiet) {
-  const auto posted = undecided_.find(waiter.operation->ticket.key);
-  if (closed_ || posted == undecided_.end()) return;
-  const auto now = Clock::now();
-  // A plea would be wasted on an operation that still waits its turn: no snapshot shows it.
-  const bool is_posted = posted->second.get() == waiter.operation;
-  const Duration waited = now - waiter.since;
+  if (!waiter.operation->is_undecided) return;
+  const Duration waited = Clock::now() - waiter.since;
   const Duration limit = std::min(options_.stall_limit, waiter.options->limit);
   const Duration longest = std::min(limit, options_.stall_warning);
   const Duration interval =
       std::clamp<Duration>(waiter.last_snapshot, kBlockedInSetAfter,
                            std::max(kBlockedInSetAfter, options_.timeout / kSnapshotsInTimeout));
-  if (is_posted && waited >= waiter.options->patience && now >= waiter.next_plea) {
-    waiter.next_plea = now + options_.timeout;
-    call_for_snapshots();
-  } else if (waited - waiter.last_complaint >= longest ||
-             (waited >= limit && waiter.last_complaint < limit)) {
+  if (waited - waiter.last_complaint >= longest ||
+      (waited >= limit && waiter.last_complaint < limit)) {
     waiter.last_complaint = waited;
     call_for_snapshots();
   } else if (waiter.options->is_passive) {
@@ -90,8 +90,11 @@ void Engine::note_blocked(Waiter& waiter, Duration quiet) {
   } else if (joined_count_ > 0 && !has_joined_ &&
              !std::exchange(waiter.has_asked_the_joined, true)) {
     call_for_snapshots();  // for a process set, they answer only what is waited for
-  } else if (is_posted && waiter.operation->request.set != 0 &&
-             waited >= waiter.last_snapshot + interval) {
+  } else if (stuck_ && waiter.options->give_way > 0 && !waiter.is_in_snapshot) {
+    call_for_snapshots();  // here is a way out that the last verdict did not know of
+  } else if (const bool may_be_stuck_still = std::exchange(has_given_way_, false);
+             waiter.operation->request.set != 0 &&
+             (may_be_stuck_still || waited >= waiter.last_snapshot + interval)) {
     waiter.last_snapshot = waited;
     call_for_snapshots();
   } else if (quiet >= kBlockedAfter && blocked_at_ != batches_read_ + 1 &&

@@ -23,8 +23,7 @@ Operation::Operation(Request given, uint64_t index)
       unnamed_index(index),
       ticket{key_of(request, index),
              Hash(signature_of(request)).add(request.name).add(index).value(),
-             request.refusal.empty() ? 0 : uint32_t{Ticket::kMismatch}},
-      has_no_caller(!request.refusal.empty()) {}
+             request.refusal.empty() ? 0 : uint32_t{Ticket::kMismatch}} {}
 
 std::string Operation::label_of(Kind kind, const std::string& name, uint64_t unnamed_index) {
   if (kind == Kind::Join) return "join()";

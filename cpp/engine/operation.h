@@ -21,11 +21,7 @@ class Operation {
   Operation(Request given, uint64_t index);
   // Answers another rank's ticket, which this rank has no request for.
   Operation(Request given, uint64_t index, const Ticket& answer)
-      : request(std::move(given)),
-        unnamed_index(index),
-        ticket(answer),
-        has_no_caller(true),
-        is_answer(true) {}
+      : request(std::move(given)), unnamed_index(index), ticket(answer), is_answer(true) {}
 
   // "'loss'" or "unnamed operation 7"
   std::string label() const { return label_of(request.kind, request.name, unnamed_index); }
@@ -46,16 +42,16 @@ class Operation {
   Request request;
   const uint64_t unnamed_index;  // counted from 1; 0 if the request has a name
   Ticket ticket;
-  const bool has_no_caller;  // a refusal or an answer: nobody waits for it
   const bool is_answer = false;
 
   // Where the caller's streams were when it asked.
   std::vector<Mark> ready;
 
-  std::atomic<bool> is_attended{false};  // submitted by a caller who is about to wait
-  OperationPtr successor;                // has the same key, and is posted once this is decided
-  Clock::time_point submitted_at;        // if there is a timeline
-  int last_to_join = -1;                 // the result of a join
+  std::atomic<bool> is_attended{false};             // submitted by a caller who is about to wait
+  bool is_undecided = false;                        // submitted, and not yet read in the log
+  bool is_withdrawing = false;                      // its caller has asked for that
+  Clock::time_point submitted_at;                   // if there is a timeline
+  int last_to_join = -1;                            // the result of a join
   std::shared_ptr<const std::string> stall_report;  // if the ranks gave up waiting for it
 
   // The memory of an answer by a rank that has joined.

@@ -54,7 +54,7 @@ struct Request {
   int lanes = kAllLanes;  // it takes its turn among the first so many
   bool is_flat = false;   // on the host's lanes; NCCL keeps the mode of the job
 
-  // Gradients are not fused further, and are withdrawn if a backward pass stops waiting for them.
+  // Gradients are not fused further, and may be withdrawn.
   bool is_gradient = false;
 
   int root = 0;  // as a rank of the job

@@ -37,9 +37,9 @@ std::string Snapshot::serialize() const {
     writer.number(e.unnamed_index);
     for (const std::string* text : {&e.name, &e.label, &e.description, &e.outline})
       writer.text(*text);
-    for (bool flag : {e.is_gradient, e.is_awaited, e.is_answer, e.can_give_way, e.out_of_patience,
-                      e.is_overdue})
+    for (bool flag : {e.is_gradient, e.is_answer, e.is_withdrawing, e.is_awaited, e.is_overdue})
       writer.number(flag);
+    writer.number(e.give_way);
   }
   return writer.bytes();
 }
@@ -60,7 +60,7 @@ Snapshot Snapshot::parse(const std::string& bytes) {
     snapshot.pending.push_back({in.number<uint64_t>(), in.number<uint64_t>(), in.number<uint32_t>(),
                                 in.number<uint64_t>(), in.text(), in.text(), in.text(), in.text(),
                                 in.number<bool>(), in.number<bool>(), in.number<bool>(),
-                                in.number<bool>(), in.number<bool>(), in.number<bool>()});
+                                in.number<bool>(), in.number<bool>(), in.number<int>()});
   }
   return snapshot;
 }

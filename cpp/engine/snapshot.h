@@ -18,11 +18,11 @@ struct Snapshot {
     std::string description;
     std::string outline;  // while a rank has joined; see filling_in.h
     bool is_gradient;
-    bool is_awaited;
     bool is_answer;
-    bool can_give_way;     // a backward pass waits for it, and may return without its result
-    bool out_of_patience;  // and has waited so long that it asks to, whatever the others do
-    bool is_overdue;       // it has been waited for longer than its caller allows
+    bool is_withdrawing;
+    bool is_awaited = false;
+    bool is_overdue = false;  // it has been waited for longer than its caller allows
+    int give_way = 0;         // the highest level among its waits; see WaitOptions
   };
 
   struct Roster {

@@ -34,6 +34,7 @@ class Judge {
         each.holders.push_back(rank);
         each.is_awaited |= entry.is_awaited;
         each.is_answered |= entry.is_answer;
+        each.is_withdrawing |= entry.is_withdrawing;
         each.is_overdue |= entry.is_overdue;
         if (entry.is_awaited || entry.is_gradient) needed_sets_.insert(entry.set);
       }
@@ -43,9 +44,11 @@ class Judge {
   Verdict decide(double timeout_seconds) {
     if (find_hopeless_wait()) return verdict_;
     const bool is_filled_in = answer_for_the_joined();
+    const bool is_withdrawn = answer_withdrawals();
     find_stuck_sets();
     if (give_way()) return verdict_;
-    if (!is_filled_in && !is_stuck(0)) note_longest_delay();
+    verdict_.is_stuck = is_stuck(0);
+    if (!is_filled_in && !is_withdrawn && !is_stuck(0)) note_longest_delay();
     if (!stuck_sets_.empty() && !answer_confused_names()) report_or_give_up(timeout_seconds);
     return verdict_;
   }
@@ -56,6 +59,7 @@ class Judge {
     std::vector<int> holders = {};
     bool is_awaited = false;
     bool is_answered = false;
+    bool is_withdrawing = false;
     bool is_overdue = false;
   };
 
@@ -82,7 +86,7 @@ class Judge {
   // A named operation that nobody waits for may be a standing offer, which need not be taken up.
   bool find_hopeless_wait() {
     for (const auto& [key, each] : cases_) {
-      if (key == Ticket::kJoin) continue;
+      if (key == Ticket::kJoin || each.is_withdrawing) continue;
       const std::vector<int> missing = missing_from(each);
       const auto gone = std::find_if(missing.begin(), missing.end(),
                                      [&](int rank) { return snapshots_[rank].has_said_farewell; });
@@ -121,6 +125,20 @@ class Judge {
     return found;
   }
 
+  // A rank that has not added the set yet cannot answer, so the withdrawal waits for a later
+  // verdict.
+  bool answer_withdrawals() {
+    const auto is_due = [&](const Case& each) {
+      const std::vector<int>& members = members_[each.entry.set];
+      const auto can_answer = [&](int rank) { return snapshots_[rank].is_in(each.entry.set); };
+      return each.is_withdrawing && std::all_of(members.begin(), members.end(), can_answer);
+    };
+    for (const auto& [key, each] : cases_) {
+      if (is_due(each)) moving_.insert(each.holders.begin(), each.holders.end());
+    }
+    return answer_all(is_due, Ticket::kWithdrawn, "withdrawn");
+  }
+
   bool is_stuck(uint32_t set) const { return stuck_sets_.count(set) > 0; }
 
   // A set is stuck if each of its ranks waits, only in sets that are stuck, and nothing that it has
@@ -152,18 +170,15 @@ class Judge {
     }
   }
 
-  // Only in the sets where a backward pass asks to: another may rely on its wait.
+  // Only the highest level, since that may be enough for the other waits to get their results.
   bool give_way() {
-    std::set<uint32_t> sets;
     for (const Snapshot& snapshot : snapshots_) {
       for (const Entry& entry : snapshot.pending) {
-        if (entry.out_of_patience || (entry.can_give_way && is_stuck(entry.set)))
-          sets.insert(entry.set);
+        if (is_stuck(entry.set)) verdict_.give_way = std::max(verdict_.give_way, entry.give_way);
       }
     }
-    return answer_all(
-        [&](const Case& each) { return each.entry.is_gradient && sets.count(each.entry.set); },
-        Ticket::kWithdrawn, "withdrawn");
+    if (verdict_.give_way > 0) verdict_.sets_giving_way = stuck_sets_;
+    return verdict_.give_way > 0;
   }
 
   // A name that is pending on every rank and still not ready stands for different operations.

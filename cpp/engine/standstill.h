@@ -1,11 +1,14 @@
 #pragma once
 
+#include <set>
+
 #include "engine/operation.h"
 #include "engine/snapshot.h"
 
 // At a standstill every rank waits and nothing is ready. The ranks then swap snapshots, and each
 // works out the same verdict from them. A rank may also call for that while others are busy: when
-// it has waited too long, waits in a process set, or needs an answer from a rank that has joined.
+// it has waited too long, waits in a process set, withdraws an operation, or needs an answer from a
+// rank that has joined.
 namespace perseus {
 
 // A ticket that this rank is to post, unless it has one with that key already, so that the
@@ -19,7 +22,12 @@ struct Answer {
 struct Verdict {
   std::string fatal;  // why the job cannot go on
   std::vector<Answer> answers;
-  std::string report;  // who waits for what, if the ranks are stuck and go on waiting
+
+  int give_way = 0;  // the waits of this level end, in these sets
+  std::set<uint32_t> sets_giving_way;
+
+  bool is_stuck = false;  // the whole job is, and no wait gives way
+  std::string report;     // who waits for what, if the ranks are stuck and go on waiting
   double seconds_stuck = 0;
 
   std::string delay;  // the longest wait for ranks that are busy, in words

@@ -25,7 +25,7 @@ std::vector<std::string> tensors_of(const Operations& operations) {
 }
 
 void trace_agreement(Timeline& timeline, const Operation& operation) {
-  if (operation.has_no_caller) return;
+  if (operation.is_answer || !operation.request.refusal.empty()) return;  // it has no caller
   timeline.wait("NEGOTIATE_" + activity_of(operation.request.kind), operation.submitted_at,
                 tensor_of(operation));
 }

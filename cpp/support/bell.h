@@ -15,6 +15,7 @@ inline double to_seconds(Duration duration) {
 }
 
 inline Duration from_seconds(double seconds) {
+  if (seconds >= to_seconds(Duration::max())) return Duration::max();
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
 }
 

@@ -5,8 +5,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const WaitOptions kGivingWay{true};
-
 class Disagreement : public testing::TestWithParam<Plan> {};
 
 INSTANTIATE_TEST_SUITE_P(, Disagreement,
@@ -84,84 +82,23 @@ TEST_P(Disagreement, OneNameForDifferentOperationsIsAMismatch) {
   });
 }
 
-TEST_P(Disagreement, AGradientThatOthersNeverSendIsWithdrawn) {
-  Job job(GetParam());
-  job.on_each_rank([&](int rank, Engine& engine) {
-    for (int step = 0; step < 15; ++step) {
-      if (rank == step % job.size()) {
-        Floats values{1};
-        EXPECT_EQ(outcome(engine, gradient_of("g", values), kGivingWay), "withdrawn");
-        EXPECT_EQ(values, Floats{1});
-      }
-      ASSERT_EQ(outcome(engine, Request()), "done");
-      expect_working_sum(job, rank, engine, "g");
-    }
-  });
-}
-
-TEST_P(Disagreement, ARankOutOfPatienceWithdrawsWhileTheOthersAreBusy) {
-  Job job(GetParam());
-  Floats values{1};
-  EXPECT_EQ(outcome(job[1], gradient_of("g", values), {true, 10ms}), "withdrawn");
-  job.on_each_rank([&](int rank, Engine& engine) { expect_working_sum(job, rank, engine, "g"); });
-}
-
-// Whether a late gradient is still summed or withdrawn first is a race. Either is right, as long
-// as every rank's n-th sum is made of the n-th gradients.
-TEST_P(Disagreement, WithdrawalsThatRaceWithLateGradientsKeepRanksInStep) {
-  Job job(GetParam());
-  job.on_each_rank([&](int rank, Engine& engine) {
-    for (int step = 0; step < 30; ++step) {
-      if (rank == step % job.size()) std::this_thread::sleep_for(4ms + step * 100us);
-      Floats values{static_cast<float>(step)};
-      std::string result;
-      do {
-        result = outcome(engine, gradient_of("g", values), {true, 1ms});
-      } while (result == "withdrawn");
-      ASSERT_EQ(result, "done");
-      ASSERT_EQ(values[0], step * job.size());
-    }
-  });
-}
-
-// Rank 1 answers, and the gradient is withdrawn, while rank 0 is still comparing notes.
-TEST(Standstill, ASlowRankDoesNotAnswerWhatIsAlreadyDecided) {
-  Plan plan{"", {0, 1}};
-  plan.quirks.slow_rank = 0;
-  Job job(plan);
-  job.on_each_rank([&](int rank, Engine& engine) {
-    Floats values{1};
-    if (rank == 0) {
-      EXPECT_EQ(outcome(engine, gradient_of("g", values), kGivingWay), "withdrawn");
-    }
-    EXPECT_EQ(outcome(engine, Request()), "done");
-    std::this_thread::sleep_for(100ms);
-    expect_working_sum(job, rank, engine, "g");
-    engine.shutdown();
-  });
-}
-
 // Rank 0 waits for `name` and rank 1 for another operation, until both time out.
-void expect_timeout_then_recovery(const std::string& name, const WaitOptions& options) {
+void expect_timeout_then_recovery(const std::string& name) {
   Plan plan{"", {0, 0}};
   plan.timeout = 1s;
   Job job(plan);
   job.on_each_rank([&](int rank, Engine& engine) {
     Floats values{1};
-    const std::string result = outcome(engine, sum_of(rank == 0 ? name : "other", values), options);
+    const std::string result = outcome(engine, sum_of(rank == 0 ? name : "other", values));
     const std::string expected = "rank " + std::to_string(1 - rank) + ": never submitted it";
     EXPECT_NE(result.find(expected), std::string::npos) << result;
     expect_working_sum(job, rank, engine, name);
   });
 }
 
-TEST(Standstill, RanksThatWaitForDifferentNamesTimeOut) { expect_timeout_then_recovery("x", {}); }
+TEST(Standstill, RanksThatWaitForDifferentNamesTimeOut) { expect_timeout_then_recovery("x"); }
 
-TEST(Standstill, UnnamedOperationsAreInStepAfterATimeout) { expect_timeout_then_recovery("", {}); }
-
-TEST(Standstill, GivingWayWithNoGradientToWithdrawTimesOut) {
-  expect_timeout_then_recovery("x", kGivingWay);
-}
+TEST(Standstill, UnnamedOperationsAreInStepAfterATimeout) { expect_timeout_then_recovery(""); }
 
 }  // namespace
 }  // namespace perseus

@@ -92,19 +92,32 @@ TEST(Waiting, AnInterruptedShutdownStopsTheEngineAllTheSame) {
   EXPECT_NE(outcome(job[0], Request()), "done");
 }
 
-// Its patience ends while the gradient is not yet posted, so no standstill could withdraw it.
-TEST(Waiting, AGradientQueuedBehindARefusalIsWithdrawnOnceItIsPosted) {
-  Job job({"", {0, 0}});
-  Floats values{1}, others{2};
-  Request refusal = sum_of("g", values);
-  refusal.refusal = "a sparse tensor";
-  job[0].submit(refusal);
-  auto result = std::async(std::launch::async,
-                           [&] { return outcome(job[0], gradient_of("g", values), {true, 10ms}); });
-  std::this_thread::sleep_for(100ms);
-  EXPECT_TRUE(starts_with(outcome(job[1], gradient_of("g", others)), "mismatch: "));
-  EXPECT_EQ(result.wait_for(10s), std::future_status::ready);
-  EXPECT_EQ(result.get(), "withdrawn");
+TEST(Waiting, ATimedWaitLeavesTheOperationInFlight) {
+  for (const std::vector<int>& hosts : {std::vector{0, 0}, std::vector{0, 1}}) {
+    Job job({"", hosts});
+    Floats values{1}, others{2};
+    const OperationPtr operation = job[0].submit(sum_of("x", values), true);
+    for (const Duration time : {0ms, 2ms, 70ms}) {
+      const auto start = Clock::now();
+      EXPECT_EQ(outcome(job[0], operation, {0, time}), "in flight");
+      EXPECT_GE(Clock::now() - start, time);
+    }
+    EXPECT_EQ(outcome(job[1], sum_of("x", others)), "done");
+    EXPECT_EQ(outcome(job[0], operation), "done");
+    EXPECT_EQ(values, Floats{3});
+  }
+}
+
+TEST(Waiting, ATimedWaitGoesOnOnceTheOperationIsAgreedOn) {
+  Job job({"", {0, 1}});
+  std::promise<void> started;
+  const OperationPtr operation = job[0].submit(allgather_calling("x", [&] {
+    started.set_value();
+    std::this_thread::sleep_for(100ms);
+  }));
+  job[1].submit(allgather_calling("x", [] {}));
+  started.get_future().wait();
+  EXPECT_EQ(outcome(job[0], operation, {0, 1ms}), "done");
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ Request joining() {
 
 std::string outcome(Engine& engine, const OperationPtr& operation, const WaitOptions& options) {
   try {
-    engine.wait(operation, options);
+    if (!engine.wait(operation, options)) return "in flight";
   } catch (const MismatchError& error) {
     return std::string("mismatch: ") + error.what();
   } catch (const ShutdownError& error) {

@@ -25,7 +25,7 @@ Request in_set(const Team& team, Request request);
 // Its fillers are in host memory.
 Request joining();
 
-// "done", "withdrawn", or the error, after "mismatch: ", "shutdown: " or "broken: ".
+// "done", "withdrawn", "in flight", or the error, after "mismatch: ", "shutdown: " or "broken: ".
 std::string outcome(Engine& engine, const OperationPtr& operation, const WaitOptions& options = {});
 std::string outcome(Engine& engine, Request request, const WaitOptions& options = {});
 

@@ -1,4 +1,4 @@
-#include "bindings/batching_hook.h"
+#include "bindings/gradient_hooks.h"
 
 namespace py = pybind11;
 
@@ -25,17 +25,36 @@ PyObject* append(PyObject* state, PyObject* item) {
   return PyObject_CallNoArgs(PyTuple_GET_ITEM(state, 2));
 }
 
-PyMethodDef definition{"perseus_gradient_hook", append, METH_O, nullptr};
+PyObject* pass_gate(PyObject* state, PyObject* argument) {
+  PyObject* const key = PyTuple_GET_ITEM(state, 1);
+  const int was_free = PySet_Discard(PyTuple_GET_ITEM(state, 0), key);
+  if (was_free < 0) return nullptr;
+  if (was_free) Py_RETURN_NONE;
+  const auto ignored = py::reinterpret_steal<py::object>(
+      PyObject_CallFunctionObjArgs(PyTuple_GET_ITEM(state, 2), key, argument, nullptr));
+  if (!ignored) return nullptr;
+  Py_RETURN_NONE;
+}
+
+PyMethodDef batching{"perseus_gradient_hook", append, METH_O, nullptr};
+PyMethodDef gated{"perseus_gated_hook", pass_gate, METH_O, nullptr};
+
+// In a tuple, the garbage collector can see what the function holds.
+py::object builtin(PyMethodDef& definition, const py::tuple& state) {
+  PyObject* const function = PyCFunction_New(&definition, state.ptr());
+  if (!function) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(function);
+}
 
 }  // namespace
 
 py::object batching_hook(py::list items, py::list due, py::object on_due, py::list probes,
                          py::set samples) {
-  // In a tuple, the garbage collector can see what the function holds.
-  const py::tuple state = py::make_tuple(items, due, on_due, probes, samples);
-  PyObject* const function = PyCFunction_New(&definition, state.ptr());
-  if (!function) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(function);
+  return builtin(batching, py::make_tuple(items, due, on_due, probes, samples));
+}
+
+py::object gated_hook(py::set free, py::object key, py::object callback) {
+  return builtin(gated, py::make_tuple(free, key, callback));
 }
 
 }  // namespace perseus
