@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "bindings/channel.h"
+#include "bindings/forked_mpi.h"
 #include "bindings/gradient_hooks.h"
 #include "bindings/python_gpu.h"
 #include "bindings/python_transport.h"
@@ -140,6 +141,7 @@ void define_setup(py::module_& module) {
     orthonormalize(reinterpret_cast<double*>(address), vectors, length);
   });
   module.def("checksum", checksum_at, py::call_guard<py::gil_scoped_release>());
+  module.def("hide_mpi_from_children", hide_mpi_from_children);
   module.def("set_time_slice", set_time_slice);
   module.def("start", start);
 }

@@ -14,6 +14,7 @@ import mpi4py.run
 import numpy as np
 from mpi4py import MPI
 
+from perseus import _core
 from perseus.errors import StartError
 from perseus.job.rendezvous import Rendezvous, place_among
 from perseus.job.transport import Route, Transfers, Transport
@@ -92,6 +93,8 @@ class MpiRendezvous(Rendezvous):
         if not MPI.Is_initialized():
             MPI.Init_thread(MPI.THREAD_MULTIPLE if has_threads else MPI.THREAD_SERIALIZED)
             atexit.register(_finalize)
+        # A forked child shares this rank's connections, and its exit handlers would end them.
+        _core.hide_mpi_from_children(MPI.__file__)
         world = MPI.COMM_WORLD
         if launched_size not in (None, world.Get_size()):
             library = MPI.Get_library_version().split(",")[0].splitlines()[0].expandtabs(1)
