@@ -209,7 +209,7 @@ void refuse(Channel& channel, Kind kind, std::string name, std::string reason) {
   Request request = request_for(kind, std::move(name));
   request.set = channel.set;
   request.refusal = std::move(reason);
-  if (!channel.collects) channel.rank->engine().submit(std::move(request));
+  if (!channel.collects) channel.rank->refuse(std::move(request));
 }
 
 // The indices of the segments whose input, or output, was not finite.

@@ -19,9 +19,6 @@ unsigned forks = 0;
 // While few orphans are in flight, each one that finishes is released at the next adoption.
 constexpr size_t kFewOrphans = 64;
 
-// Horovod's cycle, twice: no operation is over sooner there.
-constexpr Duration kLeastFlight = std::chrono::milliseconds(2);
-
 // For a waiting thread to notice a shutdown. One that runs a signal's handler may take longer.
 constexpr Duration kLongestWayOut = std::chrono::seconds(1);
 
@@ -39,6 +36,8 @@ bool is_ctrl_c_pending() {
   PyErr_SetInterrupt();
   return raises;
 }
+
+auto key_of(const Request& r) { return std::tie(r.set, r.kind, r.is_group, r.name); }
 
 thread_local int own_waiting_count = 0;
 
@@ -72,12 +71,12 @@ Handle::~Handle() {
 
 bool Handle::is_finished() const {
   const bool finished = operation_->is_finished();
-  if (finished) rank_->note_seen();
+  if (finished) rank_->note_seen(*operation_);
   return finished;
 }
 
 bool Handle::wait(int give_way, double seconds, bool is_passive) {
-  rank_->note_seen();
+  if (!is_passive) rank_->note_wait();  // a helper's thread comes here at a time of its own
   try {
     if (!is_finished() || operation_->is_attended) {
       WaitOptions options{give_way};
@@ -113,23 +112,34 @@ Rank::~Rank() {
   }
 }
 
+// As in Horovod, to use a name twice in a row is an error. Whether the first use is over by now is
+// not asked: ranks would differ in that, and one would pair its next use with another's second.
 std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wait,
                                      Duration limit) {
-  check_name(request, wait);
-  auto handle = std::make_unique<Handle>(
-      shared_from_this(), engine().submit(std::move(request), wait), std::move(owners), limit);
+  Engine& running = engine();
+  if (unseen_ && !request.is_gradient && unseen_->key == key_of(request)) {
+    throw std::invalid_argument("the name '" + request.name +
+                                "' belongs to an operation that may still be in flight: wait for "
+                                "that one first, or use another name");
+  }
+  unseen_.reset();
+  const bool is_watched = !wait && !request.name.empty() && !request.is_gradient;
+  OperationPtr operation = running.submit(std::move(request), wait);
+  if (is_watched) unseen_ = Unseen{key_of(operation->request), operation};
+  auto handle =
+      std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners), limit);
   if (wait) handle->wait();
   return handle;
 }
 
-// To use a name twice in a row is an error even if the other ranks were so quick that it is free.
-void Rank::check_name(const Request& request, bool wait) {
-  if (request.name.empty() || request.is_gradient || (wait && !unseen_)) return note_seen();
-  const auto now = Clock::now();
-  Unseen next{{request.set, request.kind, request.is_group, request.name}, now + kLeastFlight};
-  if (unseen_ && unseen_->key == next.key && now < unseen_->until)
-    throw NameInUse("'" + request.name + "'");
-  unseen_ = std::move(next);
+// It stands for a call that the other ranks have made, and so counts as one.
+void Rank::refuse(Request refusal) {
+  unseen_.reset();
+  engine().submit(std::move(refusal));
+}
+
+void Rank::note_seen(const Operation& finished) {
+  if (unseen_ && unseen_->operation.lock().get() == &finished) unseen_.reset();
 }
 
 int Rank::join(py::object make_filler) {
@@ -160,6 +170,7 @@ void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapte
 
 void Rank::remove_set(uint32_t id) {
   Engine& running = engine();
+  note_wait();
   py::gil_scoped_release no_gil;
   running.remove_set(id, {0, Duration::max(), raise_pending_signals});
 }

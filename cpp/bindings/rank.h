@@ -20,7 +20,7 @@ class Handle {
   ~Handle();
 
   bool is_finished() const;
-  bool is_done() const { return operation_->state() == Operation::State::Done; }
+  bool is_done() const { return is_finished() && operation_->state() == Operation::State::Done; }
   bool is_withdrawn() const { return operation_->state() == Operation::State::Withdrawn; }
 
   // See Engine. Negative `seconds` mean no limit.
@@ -46,6 +46,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   std::unique_ptr<Handle> submit(Request request, pybind11::object owners, bool wait,
                                  Duration limit = Duration::max());
+  void refuse(Request refusal);
   // `make_filler(type, op, count, on_gpu)` returns an address, a place and their owner.
   int join(pybind11::object make_filler);
   // Returns when all ranks have called it. See Request::fillers.
@@ -72,20 +73,21 @@ class Rank : public std::enable_shared_from_this<Rank> {
   // Keeps the memory of an operation whose handle is gone, until the operation has finished.
   void adopt(OperationPtr operation, pybind11::object owners);
 
-  // The caller has seen an operation finish, and so may know of any other.
-  void note_seen() { unseen_.reset(); }
+  // A caller who has waited for anything may know that any operation is over.
+  void note_wait() { unseen_.reset(); }
+  void note_seen(const Operation& finished);
 
  private:
+  // The last submission, if it has a name and its caller cannot know that it is over.
   struct Unseen {
     std::tuple<uint32_t, Kind, bool, std::string> key;
-    Clock::time_point until;
+    std::weak_ptr<Operation> operation;
   };
 
   class Waiting;
 
   void stop(bool hears_signals);
   bool is_forked() const;
-  void check_name(const Request& request, bool wait);
 
   pybind11::object borrowed_;
   PythonFillers fillers_;

@@ -95,7 +95,8 @@ void Engine::close_set(uint32_t id) {
                      "the process set was removed before all of its ranks had submitted this")));
 }
 
-// Each join is followed by a swap of snapshots, and the last one ends with it.
+// Each join is followed by a swap of snapshots, and the last one ends with it, or else with the
+// swap that answers the last successor.
 void Engine::note_join(int rank) {
   ++joined_count_;
   last_to_join_ = rank;

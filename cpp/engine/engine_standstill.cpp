@@ -56,11 +56,11 @@ Snapshot Engine::take_snapshot() {
   std::set<uint32_t> listed{0};
   for (const auto& [key, operation] : undecided_) {
     const Request& request = operation->request;
-    snapshot.pending.push_back({key, operation->ticket.signature, request.set,
-                                operation->unnamed_index, request.name, operation->label(),
-                                Description(request).text(),
-                                joined_count_ > 0 ? outline_of(request) : "", request.is_gradient,
-                                operation->is_answer, operation->is_withdrawing});
+    snapshot.pending.push_back(
+        {key, operation->ticket.signature, request.set, operation->unnamed_index, request.name,
+         operation->label(), Description(request).text(),
+         joined_count_ > 0 ? outline_of(request) : "", request.is_gradient, operation->is_answer,
+         operation->is_withdrawing, successors_.find(key) != successors_.end()});
     if (listed.insert(request.set).second) {
       snapshot.rosters.push_back({request.set, sets_.at(request.set)->topology.job_ranks()});
     }
@@ -82,10 +82,10 @@ Snapshot Engine::take_snapshot() {
 void Engine::schedule_standstill() {
   awaits_verdict_ = true;
   has_called_for_snapshots_ = false;
-  const bool ends_join = joined_count_ == topology_.size();
+  const bool all_have_joined = joined_count_ == topology_.size();
   const OperationPtr join = has_joined_ ? undecided_.at(Ticket::kJoin) : nullptr;
-  const auto swap = [this, join, ends_join, own = take_snapshot().serialize()](Lane& lane,
-                                                                               const auto&) {
+  const auto swap = [this, join, all_have_joined, own = take_snapshot().serialize()](Lane& lane,
+                                                                                     const auto&) {
     std::vector<Snapshot> all;
     for (const auto& bytes : lane.gather(own)) all.push_back(Snapshot::parse(bytes));
     const Verdict verdict = judge(all, topology_, options_.timeout);
@@ -103,7 +103,7 @@ void Engine::schedule_standstill() {
     complain(verdict);
     attach_report(verdict);
     post_answers(answers, join);
-    if (ends_join) end_join(*join);
+    if (all_have_joined && !verdict.prolongs_join) end_join(*join);
     return std::exception_ptr();
   };
   tasks_.push({join ? Operations{keep_open(join)} : Operations{}, swap});

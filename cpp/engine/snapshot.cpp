@@ -37,7 +37,8 @@ std::string Snapshot::serialize() const {
     writer.number(e.unnamed_index);
     for (const std::string* text : {&e.name, &e.label, &e.description, &e.outline})
       writer.text(*text);
-    for (bool flag : {e.is_gradient, e.is_answer, e.is_withdrawing, e.is_awaited, e.is_overdue})
+    for (bool flag : {e.is_gradient, e.is_answer, e.is_withdrawing, e.has_successor, e.is_awaited,
+                      e.is_overdue})
       writer.number(flag);
     writer.number(e.give_way);
   }
@@ -60,7 +61,8 @@ Snapshot Snapshot::parse(const std::string& bytes) {
     snapshot.pending.push_back({in.number<uint64_t>(), in.number<uint64_t>(), in.number<uint32_t>(),
                                 in.number<uint64_t>(), in.text(), in.text(), in.text(), in.text(),
                                 in.number<bool>(), in.number<bool>(), in.number<bool>(),
-                                in.number<bool>(), in.number<bool>(), in.number<int>()});
+                                in.number<bool>(), in.number<bool>(), in.number<bool>(),
+                                in.number<int>()});
   }
   return snapshot;
 }

@@ -20,6 +20,7 @@ struct Snapshot {
     bool is_gradient;
     bool is_answer;
     bool is_withdrawing;
+    bool has_successor;
     bool is_awaited = false;
     bool is_overdue = false;  // it has been waited for longer than its caller allows
     int give_way = 0;         // the highest level among its waits; see WaitOptions

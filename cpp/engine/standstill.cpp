@@ -35,6 +35,7 @@ class Judge {
         each.is_awaited |= entry.is_awaited;
         each.is_answered |= entry.is_answer;
         each.is_withdrawing |= entry.is_withdrawing;
+        each.has_successor |= entry.has_successor;
         each.is_overdue |= entry.is_overdue;
         if (entry.is_awaited || entry.is_gradient) needed_sets_.insert(entry.set);
       }
@@ -60,6 +61,7 @@ class Judge {
     bool is_awaited = false;
     bool is_answered = false;
     bool is_withdrawing = false;
+    bool has_successor = false;
     bool is_overdue = false;
   };
 
@@ -110,8 +112,17 @@ class Judge {
       const uint32_t set = each.entry.set;
       const bool is_needed = set == 0 || needed_sets_.count(set) || each.is_answered;
       if (key == Ticket::kJoin || !is_needed) continue;
-      for (int rank : missing_from(each)) {
-        if (!snapshots_[rank].has_joined || snapshots_[rank].has_said_farewell) continue;
+      const auto fills_in = [&](int rank) {
+        return snapshots_[rank].has_joined && !snapshots_[rank].has_said_farewell;
+      };
+      const auto will_post = [&](int rank) {
+        return fills_in(rank) && snapshots_[rank].is_in(set);
+      };
+      const std::vector<int> missing = missing_from(each);
+      verdict_.prolongs_join |=
+          each.has_successor && std::all_of(missing.begin(), missing.end(), will_post);
+      for (int rank : missing) {
+        if (!fills_in(rank)) continue;
         found = true;
         moving_.insert(each.holders.begin(), each.holders.end());
         if (rank != topology_.rank()) continue;

@@ -22,6 +22,7 @@ struct Answer {
 struct Verdict {
   std::string fatal;  // why the job cannot go on
   std::vector<Answer> answers;
+  bool prolongs_join = false;  // a successor comes next, which may need an answer too
 
   int give_way = 0;  // the waits of this level end, in these sets
   std::set<uint32_t> sets_giving_way;

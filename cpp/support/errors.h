@@ -15,12 +15,6 @@ struct ShutdownError : JobError {
   using JobError::JobError;
 };
 
-struct NameInUse : std::invalid_argument {
-  explicit NameInUse(const std::string& label)
-      : std::invalid_argument("the name " + label +
-                              " belongs to an operation that is still in flight") {}
-};
-
 // The ranks asked for different things. No tensor was touched and the job goes on.
 struct MismatchError : std::runtime_error {
   using std::runtime_error::runtime_error;

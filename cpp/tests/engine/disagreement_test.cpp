@@ -72,6 +72,25 @@ TEST_P(Disagreement, ARefusalFailsOneUseOfItsName) {
   });
 }
 
+TEST_P(Disagreement, UsesOfANamePairInOrderAroundARefusalAndAMismatch) {
+  Job job(GetParam());
+  job.on_each_rank([&](int rank, Engine& engine) {
+    if (rank == 2) std::this_thread::sleep_for(20ms);
+    std::vector<Floats> values{{1}, {2}, {3}, Floats(rank + 1), {5}};
+    Operations operations;
+    for (Floats& each : values) {
+      Request request = sum_of("x", each);
+      if (rank == 1 && operations.size() == 1) request.refusal = "a sparse tensor";
+      operations.push_back(engine.submit(request));
+    }
+    for (int use : {4, 2, 0}) {
+      EXPECT_EQ(outcome(engine, operations[use]), "done");
+      EXPECT_EQ(values[use][0], 3 * (use + 1));
+    }
+    for (int use : {1, 3}) EXPECT_TRUE(starts_with(outcome(engine, operations[use]), "mismatch: "));
+  });
+}
+
 TEST_P(Disagreement, OneNameForDifferentOperationsIsAMismatch) {
   Job job(GetParam());
   job.on_each_rank([&](int rank, Engine& engine) {

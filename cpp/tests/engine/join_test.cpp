@@ -98,6 +98,21 @@ TEST_P(Join, WhatOneJoinedRankHasAnsweredIsAnsweredByAll) {
   });
 }
 
+TEST_P(Join, EveryUseOfANameThatWaitsItsTurnIsAnswered) {
+  Job job(GetParam());
+  job.on_each_rank([&](int rank, Engine& engine) {
+    std::vector<Floats> values(rank * 10, Floats{1});
+    Operations operations;
+    for (Floats& each : values) operations.push_back(engine.submit(sum_of("x", each)));
+    EXPECT_EQ(outcome(engine, joining()), "done");
+    expect_working_sum(job, rank, engine, "x");
+    for (size_t use = 0; use < values.size(); ++use) {
+      EXPECT_EQ(outcome(engine, operations[use]), "done");
+      EXPECT_EQ(values[use][0], use < 10 ? 2 : 1);
+    }
+  });
+}
+
 TEST_P(Join, ARankThatIsLostOrLeavesWhileOthersHaveJoinedIsNamed) {
   for (const std::string ending : {"broken", "shutdown"}) {
     Plan plan = GetParam();

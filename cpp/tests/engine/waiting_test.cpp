@@ -92,6 +92,16 @@ TEST(Waiting, AnInterruptedShutdownStopsTheEngineAllTheSame) {
   EXPECT_NE(outcome(job[0], Request()), "done");
 }
 
+TEST(Waiting, UsesOfOneNameCountTowardsTheLimitAndAllEndWithTheJob) {
+  Job job({"", {0, 0}});
+  Floats values{1};
+  OperationPtr last;
+  for (size_t i = 0; i < kMostPending; ++i) last = job[0].submit(sum_of("x", values));
+  EXPECT_THROW(job[0].submit(sum_of("x", values)), std::invalid_argument);
+  job[1].shutdown();
+  EXPECT_TRUE(starts_with(outcome(job[0], last), "shutdown: "));
+}
+
 TEST(Waiting, ATimedWaitLeavesTheOperationInFlight) {
   for (const std::vector<int>& hosts : {std::vector{0, 0}, std::vector{0, 1}}) {
     Job job({"", hosts});
