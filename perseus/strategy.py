@@ -15,7 +15,11 @@ _FIELDS_IN_CODE = (
     *("wire", "half", "gradient_scale", "nan_check", "lanes", "no_lane_tuning", "bucket_count"),
     *("mode", "accumulated_steps", "downsampling", "momentum", "power_sgd", "power_sgd_rank"),
     *("power_sgd_start", "replays", "tunes", "fused_optimizer", "timeout", "perf_check_steps"),
+    *("replica_check", "replica_check_steps"),
 )
+
+# Left out, these are tuned or depend on the route. So any value but None pins them.
+_OPEN_BY_DEFAULT = ("wire", "lanes", "mode")
 
 _applied: dict[str, str] = {}  # by field, in the words of its variable
 
@@ -23,32 +27,25 @@ _applied: dict[str, str] = {}  # by field, in the words of its variable
 class Strategy(Settings):
     """Sets in code what the variables set. Each keyword is a field of docs/settings.md.
 
-    A variable that is set wins, so a run can be changed without an edit. A field that is left out
-    is as if its variable were unset, and so may be tuned. Enumerations also take their names.
+    A variable that is set wins, so a run can be changed without an edit. A field that is left out,
+    None or at its default is as if its variable were unset. Any value of `wire`, `lanes` or `mode`
+    pins that field, which is otherwise chosen for the job. Enumerations also take their names.
     """
 
-    _keywords: tuple[str, ...]
-
-    def __new__(cls, **chosen: Any) -> Strategy:
-        strategy = super().__new__(cls)
-        if "given" in chosen:  # dataclasses.replace passes every field
-            defaults = Settings()
+    def __init__(self, **chosen: Any) -> None:
+        texts = dict(chosen.pop("given", {}))
+        if chosen.pop("synonyms", None) is not None:  # dataclasses.replace passes every field
+            before = settings.read(_by_variable(texts))
             chosen = {
                 name: value
                 for name, value in chosen.items()
-                if name in settings.FIELDS
-                and (name in chosen["given"] or value != getattr(defaults, name))
+                if name not in settings.FIELDS or value != getattr(before, name)
             }
-        object.__setattr__(strategy, "_keywords", tuple(chosen))
-        return strategy
-
-    def __post_init__(self) -> None:
-        texts = {name: _in_words(name, getattr(self, name)) for name in self._keywords}
+        super().__init__(**chosen)  # raises for an unknown keyword
+        texts.update({name: _in_words(name, value) for name, value in chosen.items()})
         texts = {name: text for name, text in texts.items() if text}
         try:
-            checked = settings.read(
-                {settings.variable_of(name): text for name, text in texts.items()}
-            )
+            checked = settings.read(_by_variable(texts))
         except SettingsError as error:
             words = str(error)
             for name in sorted(texts, key=lambda each: -len(settings.variable_of(each))):
@@ -68,9 +65,12 @@ class Strategy(Settings):
         return f"Strategy({', '.join(f'{name}={getattr(self, name)!r}' for name in self.given)})"
 
 
+def _by_variable(texts: dict[str, str]) -> dict[str, str]:
+    return {settings.variable_of(name): text for name, text in texts.items()}
+
+
 def _in_words(name: str, value: Any) -> str:
-    if name not in _FIELDS_IN_CODE:
-        raise SettingsError(f"a Strategy cannot set {name}; it sets {', '.join(_FIELDS_IN_CODE)}")
+    """Empty for a default, since to set a variable may say more than its value does."""
     default = settings.FIELDS[name].default
     if isinstance(default, enum.Enum) and isinstance(value, str):
         kind = type(default)
@@ -79,9 +79,11 @@ def _in_words(name: str, value: Any) -> str:
             raise SettingsError(
                 f"Strategy's {name} is one of {', '.join(kind.__members__).lower()}"
             )
-    if isinstance(value, int):
-        return str(int(value))
-    return "" if value is None else str(value)
+    if value is None or (value == default and name not in _OPEN_BY_DEFAULT):
+        return ""
+    if name not in _FIELDS_IN_CODE:
+        raise SettingsError(f"a Strategy cannot set {name}; it sets {', '.join(_FIELDS_IN_CODE)}")
+    return str(int(value) if isinstance(value, int) else value)
 
 
 def environment() -> dict[str, str]:

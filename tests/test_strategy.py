@@ -1,6 +1,7 @@
 """Strategy, and AIAK_FUSED_OPTIMIZER."""
 
 import dataclasses
+import enum
 import pickle
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import perseus
 import perseus.torch.horovod as hvd
+from perseus import settings
 from perseus.errors import SettingsError
 from perseus.torch.optim import Half, Mode, ShardedOptimizer, Strategy, Wire
 from support import ddp_programs
@@ -34,6 +36,29 @@ def test_it_checks_and_converts_what_it_is_given():
             Strategy(**options)
     with pytest.raises(TypeError, match="streams"):
         Strategy(streams=2)
+
+
+@pytest.mark.parametrize("field", settings.FIELDS)
+def test_spelling_out_a_default_changes_nothing(field):
+    default = settings.FIELDS[field].default
+    pins = field in ("wire", "lanes", "mode")
+    spellings = [default, *([default.name.lower()] if isinstance(default, enum.Enum) else [])]
+    for others in ({}, {"lanes": 2}, {"half": "bf16"}, {"no_lane_tuning": True}):
+        left_out = Strategy(**{name: value for name, value in others.items() if name != field})
+        for value in [None] if pins else [None, *spellings]:
+            for found in (
+                Strategy(**{**others, field: value}),
+                dataclasses.replace(Strategy(**others), **{field: value}),
+            ):
+                assert (found, found.given) == (left_out, left_out.given)
+    for value in spellings if pins else []:
+        assert set(dataclasses.replace(Strategy(**{field: value})).given) == {field}
+
+
+def test_bf16_also_chooses_the_wire_unless_that_is_given():
+    strategy = Strategy(half="bf16")
+    assert (strategy.wire, strategy.half) == (Wire.FP16, Half.BF16)
+    assert dataclasses.replace(strategy, wire=Wire.MIXED).wire is Wire.MIXED
 
 
 @pytest.fixture
