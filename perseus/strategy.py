@@ -83,6 +83,10 @@ def _in_words(name: str, value: Any) -> str:
         return ""
     if name not in _FIELDS_IN_CODE:
         raise SettingsError(f"a Strategy cannot set {name}; it sets {', '.join(_FIELDS_IN_CODE)}")
+    if isinstance(value, enum.Enum):
+        word = value.name.lower()  # which some variables take in place of a number
+        if settings.read_or_none(_by_variable({name: word}), name) is value:
+            return word
     return str(int(value) if isinstance(value, int) else value)
 
 

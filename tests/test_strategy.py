@@ -55,6 +55,13 @@ def test_spelling_out_a_default_changes_nothing(field):
         assert set(dataclasses.replace(Strategy(**{field: value})).given) == {field}
 
 
+@pytest.mark.parametrize("field", ["wire", "half", "mode", "power_sgd", "replica_check"])
+def test_an_enumeration_takes_each_member_and_its_name(field):
+    for member in type(settings.FIELDS[field].default):
+        for value in (member, member.name.lower()):
+            assert getattr(Strategy(**{field: value}), field) is member
+
+
 def test_bf16_also_chooses_the_wire_unless_that_is_given():
     strategy = Strategy(half="bf16")
     assert (strategy.wire, strategy.half) == (Wire.FP16, Half.BF16)
