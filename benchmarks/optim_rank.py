@@ -11,8 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.functional import mse_loss
 
 import perseus.torch.horovod as hvd
-from perseus.torch.gradients import fusing
-from perseus.torch.optim import ShardedOptimizer
+from perseus.torch.optim import ShardedOptimizer, fused_step
 from sides import Ddp
 from timing import WORLD, Call, largest, milliseconds, tell
 from workloads import MODELS
@@ -33,6 +32,10 @@ def make_step(model: nn.Module, optimizer: Any, ranks: range) -> Call:
     return step
 
 
+# The variable holds for a whole job, and all sides have to take turns in one.
+choose_fused_step, fused_step.choose = fused_step.choose, lambda optimizer, fuses: None
+
+
 def build(side: str) -> tuple[nn.Module, Any]:
     model = WORKLOAD.build()
     if side == "DDP with ZeRO":
@@ -40,8 +43,7 @@ def build(side: str) -> tuple[nn.Module, Any]:
         return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, **OPTIONS)
     plain = torch.optim.AdamW(model.parameters(), **OPTIONS)
     if "fused" in side:
-        # The variable holds for a whole job, and all sides have to take turns in one.
-        fusing._Fuser(plain)
+        choose_fused_step(plain, True)
     distribute = ShardedOptimizer if side.startswith("sharded") else hvd.DistributedOptimizer
     return model, distribute(plain, model.named_parameters())
 

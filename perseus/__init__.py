@@ -24,9 +24,9 @@ def __getattr__(name: str) -> object:
 
 def _extend_torch() -> None:
     from perseus.torch import ddp
-    from perseus.torch.compat import step_hooks
+    from perseus.torch.compat import dynamo
 
-    step_hooks.keep_through_compile()
+    dynamo.install()
     ddp.install()
 
 

@@ -33,6 +33,10 @@ class NonFiniteGradientError(RuntimeError):
     """The NaN check stopped a step. No weight was changed, and the job can go on."""
 
 
+class DivergenceError(RuntimeError):
+    """The ranks' weights differ, or this step would not be one process's. The job can go on."""
+
+
 class SettingsError(ValueError):
     """An environment variable has a bad value, or differs among ranks that must agree on it."""
 

@@ -61,6 +61,15 @@ class GpuTransport(enum.IntEnum):
     CPU = 2
 
 
+class ReplicaCheck(enum.IntEnum):
+    """What to do when the ranks' weights differ."""
+
+    OFF = 0
+    WARN = 1
+    RAISE = 2
+    REPAIR = 3
+
+
 class LogLevel(enum.IntEnum):
     TRACE = 0
     DEBUG = 1
@@ -73,6 +82,7 @@ class LogLevel(enum.IntEnum):
 _MODE = switch("0 (flat) or 1 (two levels)", Mode)
 _WIRE = Format("0 (FP16), 1 (uncompressed) or 2 (mixed)", lambda text: Wire(int(text)))
 _TRANSPORT = choice(GpuTransport)
+_REPLICAS = choice(ReplicaCheck)
 _HALVES = "0 (off), 1 (FP16) or 2 (BF16)"
 _POWER_SGD = numbered("0 (off), 1 (plain) or 2 (batched)", *PowerSgd)
 
@@ -129,6 +139,8 @@ class Settings:
     allgather_concatenates: bool = _variable("PERSEUS_CHANGE_HVD_ALLGATHER", FLAG, True)
     timeout: float = _variable("GLOO_TIMEOUT_SECONDS", number(1, 1e9), 60.0)
     perf_check_steps: int = _variable("PERSEUS_PERF_CHECK_N_STEPS", integer(0, 10**9), 0)
+    replica_check: ReplicaCheck = _variable("PERSEUS_REPLICA_CHECK", _REPLICAS, ReplicaCheck.WARN)
+    replica_check_steps: int = _variable("PERSEUS_REPLICA_CHECK_N_STEPS", integer(1, 10**9), 100)
     gpu_transport: GpuTransport = _variable("PERSEUS_GPU_TRANSPORT", _TRANSPORT, GpuTransport.AUTO)
     use_ddp_launcher: bool | None = _variable("PERSEUS_USE_DDP_LAUNCHER", FLAG, None, shared=False)
     master_port: int | None = _variable(
@@ -158,14 +170,19 @@ class Settings:
     given: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
-    def __post_init__(self) -> None:
-        """For `Strategy`."""
-
     @functools.cached_property
     def carrying(self) -> list[str]:
         """The variables in force that carry part of a step's gradients over to a later one."""
         fields = ("accumulated_steps", "downsampling", "power_sgd")
-        return [variable_of(name) for name in fields if getattr(self, name) != FIELDS[name].default]
+        return [variable_of(name) for name in fields if self.is_on(name)]
+
+    def is_on(self, field: str) -> bool:
+        return bool(getattr(self, field) != FIELDS[field].default)
+
+    @property
+    def has_work_alone(self) -> bool:
+        """Whether a lone rank's gradients need rounds."""
+        return self.nan_check or self.accumulated_steps > 1
 
     @property
     def checks_finite(self) -> bool:

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
-from perseus.torch.ddp import groups, route
-from perseus.torch.gradients.rounds import Rounds
+from perseus.torch.compat import distributed
+from perseus.torch.ddp import hook
+from perseus.torch.reducer.rounds import Rounds
 from support import gpu
 from support.ddp_programs import PROGRAMS, train
 from support.groups import EXACT, HAS_BACKEND, TURNED_OFF, counting_rounds, raises, run_in_group
@@ -131,11 +132,11 @@ def test_buckets_leave_early_only_after_a_quiet_pass(pools, company):
         if "beside" in company:
             ddp.module[4].weight.register_hook(lambda _: calls.append(calls[-1] + 1))
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(groups, "count_nccl_calls", lambda: calls[-1:]))
             stack.enter_context(
-                mock.patch.object(route, "current", mock.Mock(running=lambda: None))
+                mock.patch.object(distributed, "count_nccl_calls", lambda: calls[-1:])
             )
-            sends = stack.enter_context(mock.patch.object(Rounds, "send_complete_buckets"))
+            stack.enter_context(mock.patch.object(hook, "current", mock.Mock(running=lambda: None)))
+            sends = stack.enter_context(mock.patch.object(Rounds, "start_complete_buckets"))
             for step in range(4):
                 sends.reset_mock()
                 train(ddp, [step], width=600)

@@ -14,9 +14,7 @@ def test_a_bucket_is_one_nth_of_the_gradient_bytes(pools, fusion, sizes):
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD(parameters, lr=1))
         sum(parameters).sum().backward()
         optimizer.step()
-        return [
-            len(each.members) for each in optimizer._wrapping.reducer._rounds._planner.plan.buckets
-        ]
+        return [len(each.members) for each in optimizer._wrapping.reducer.rounds.buckets]
 
     def program(side):
         model = network(depth=5)

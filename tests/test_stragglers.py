@@ -6,7 +6,7 @@ import time
 import pytest
 
 import perseus.torch.horovod as hvd
-from perseus.torch.gradients import stragglers
+from perseus.torch.reducer import stragglers
 from support import gpu
 from support.jobs import GLOO_HOSTS, THREE_RANKS, TWO_RANKS
 from support.training import OneOfTheRanks, network, sgd, train

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.torch.gradients.gradient import Choice
-from perseus.torch.gradients.planner import Planner
+from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.tuning import Tuner
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
 from support.jobs import GLOO_HOSTS, TWO_RANKS
@@ -19,17 +19,18 @@ QUICK = 1e-3  # seconds, for those 4 MiB: the link is not what a step waits for
 
 def train_with_times(seconds_for, steps=45):
     """Returns the (buckets, lanes, is flat) that were used, in order."""
-    after_round, used = Planner.after_round, []
+    after_round, used = Tuner.after_round, []
 
-    def with_made_up_time(planner, _):
-        options = planner.plan.buckets[0].options
-        used.append((len(planner.plan.buckets), options.lanes, options.is_flat))
+    def with_made_up_time(tuner, _):
+        buckets = feed.optimizer._wrapping.reducer.rounds.buckets
+        options = buckets[0].algorithm.options
+        used.append((len(buckets), options.lanes, options.is_flat))
         # Only the last rank does not wait for others, and the others' clocks say the opposite.
         own = seconds_for(*used[-1])
-        after_round(planner, own if hvd.rank() == hvd.size() - 1 else 100 - own)
+        return after_round(tuner, own if hvd.rank() == hvd.size() - 1 else 100 - own)
 
     feed, gradients = Feed(SHAPES), gradients_at(0, SHAPES)
-    with mock.patch.object(Planner, "after_round", with_made_up_time):
+    with mock.patch.object(Tuner, "after_round", with_made_up_time):
         for _ in range(steps):
             feed.optimizer.zero_grad()
             feed.loss(gradients).backward()
@@ -124,11 +125,11 @@ def test_a_new_job_does_not_inherit_the_choice(pools):
     def train():
         feed = Feed([(4,)])
         feed.train([0])
-        course = feed.optimizer._wrapping.reducer.course
-        course.progress.choice = Choice(lanes=2)
+        step = feed.optimizer._wrapping.reducer.step
+        step.choice = Choice(lanes=2)
         hvd.shutdown()
         hvd.init()
         feed.train([0])
-        assert course.progress.choice != Choice(lanes=2)
+        assert step.choice != Choice(lanes=2)
 
     pools[TWO_RANKS].configure().run(train)

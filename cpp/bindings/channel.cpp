@@ -78,12 +78,12 @@ auto submit_allreduce(Channel& channel, Request request, std::string name, Shape
 }
 
 auto submit_bucket(Channel& channel, Request request, std::string name,
-                   const std::vector<Address>& addresses, const Counts& counts, Place place,
-                   py::object owners) {
+                   const std::vector<Address>& in, const std::vector<Address>& out,
+                   const Counts& counts, Place place, py::object owners) {
   request.name = std::move(name);
   request.shape = {0};
-  for (size_t i = 0; i < addresses.size(); ++i) {
-    request.segments.push_back({pointer(addresses[i]), pointer(addresses[i]), counts.at(i)});
+  for (size_t i = 0; i < in.size(); ++i) {
+    request.segments.push_back({pointer(in[i]), pointer(out.at(i)), counts.at(i)});
     request.shape[0] += static_cast<int64_t>(counts[i]);
   }
   return channel.submit(std::move(request), std::move(place), std::move(owners), false);

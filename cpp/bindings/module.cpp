@@ -44,6 +44,14 @@ void set_seconds(Options& options, double timeout, double stall_warning, double 
   options.stall_limit = stall_limit > 0 ? from_seconds(stall_limit) : Duration::max();
 }
 
+void swap_memory(const std::vector<uintptr_t>& first, const std::vector<uintptr_t>& second,
+                 const std::vector<size_t>& sizes) {
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    char* const begin = reinterpret_cast<char*>(first.at(i));
+    std::swap_ranges(begin, begin + sizes[i], reinterpret_cast<char*>(second.at(i)));
+  }
+}
+
 uint64_t checksum_at(const std::vector<uintptr_t>& addresses, const std::vector<size_t>& sizes) {
   if (addresses.size() != sizes.size()) {
     throw std::invalid_argument("checksum() needs as many sizes as addresses");
@@ -141,6 +149,7 @@ void define_setup(py::module_& module) {
     orthonormalize(reinterpret_cast<double*>(address), vectors, length);
   });
   module.def("checksum", checksum_at, py::call_guard<py::gil_scoped_release>());
+  module.def("swap_memory", swap_memory, py::call_guard<py::gil_scoped_release>());
   module.def("hide_mpi_from_children", hide_mpi_from_children);
   module.def("set_time_slice", set_time_slice);
   module.def("start", start);

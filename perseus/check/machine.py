@@ -11,7 +11,7 @@ from perseus.check.finding import Finding, problem
 from perseus.errors import SettingsError
 from perseus.job import nccl
 from perseus.torch import cuda
-from perseus.torch.horovod import capabilities
+from perseus.torch.ops import capabilities
 
 has_usable_gpu = capabilities.cuda_built
 gpu_count = torch.cuda.device_count

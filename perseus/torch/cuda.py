@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from perseus.torch.compat import names
+
 
 def device_of(tensor: torch.Tensor) -> int | None:
     """None for a tensor that is on no GPU."""
@@ -16,7 +18,7 @@ def device_of(tensor: torch.Tensor) -> int | None:
 
 def current_stream(device: int) -> int:
     """The handle of the stream that this thread's work on the device goes to."""
-    return torch._C._cuda_getCurrentRawStream(device)
+    return names.raw_stream(device)
 
 
 def current_stream_for_later(device: int) -> contextlib.AbstractContextManager[Any]:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import perseus.torch.horovod as hvd
 from perseus.torch.ddp import groups
-from perseus.torch.gradients.rounds import Rounds
+from perseus.torch.reducer.reducer import Reducer
 from support.pool import environment
 
 HAS_BACKEND = torch.__version__ >= "2.7"
@@ -72,13 +72,13 @@ def in_group(backend, **variables):
 @contextlib.contextmanager
 def counting_rounds():
     """Yields a list that gets an entry whenever Perseus reduces a model's gradients."""
-    rounds, close = [], Rounds.close
+    rounds, end_pass = [], Reducer.end_pass
 
     def counted(self, *arguments):
         rounds.append(None)
-        return close(self, *arguments)
+        return end_pass(self, *arguments)
 
-    with mock.patch.object(Rounds, "close", counted):
+    with mock.patch.object(Reducer, "end_pass", counted):
         yield rounds
 
 

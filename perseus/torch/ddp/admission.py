@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from perseus import settings, strategy
 from perseus.job.placement import list_ranks
 from perseus.job.store import own_part
+from perseus.torch.compat.distributed import DdpModel
 from perseus.torch.ddp import groups
-from perseus.torch.ddp.route import Route, say_why_not
+from perseus.torch.ddp.hook import Hook, say_why_not
 
 
 class RollCall:
@@ -43,7 +45,7 @@ class RollCall:
         return [shown for rank, shown in ranks if not self._store.add(str(rank), 0)]
 
 
-def admit(ddp: Any, roll_call: RollCall | None) -> Route | None:
+def admit(ddp: Any, roll_call: RollCall | None) -> Hook | None:
     """Without a roll call the other ranks may be elsewhere, so the job starts with a gradient."""
     if roll_call and hasattr(ddp, "reducer") and (absent := roll_call.absent()):
         reason = f"Perseus is not imported, or is turned off, on {list_ranks(absent)}"
@@ -53,19 +55,19 @@ def admit(ddp: Any, roll_call: RollCall | None) -> Route | None:
     if obstacle := _obstacle(ddp):
         say_why_not(obstacle, ddp.process_group.rank() == 0)
         return None
-    route = Route(ddp)
-    if not route.has_work(ddp.process_group):
-        say_why_not("its process group has one rank", dist.get_rank() == 0)
-        return None
-    route.take_over(ddp, starts_job=roll_call is not None)
-    return route
+    if ddp.process_group.size() == 1:
+        chosen = settings.read(strategy.environment())
+        if not (chosen.has_work_alone or chosen.fused_optimizer):
+            say_why_not("its process group has one rank", dist.get_rank() == 0)
+            return None
+    return Hook(ddp, starts_job=roll_call is not None)
 
 
 def _obstacle(ddp: Any) -> str | None:
     parameters = [each for each in ddp.module.parameters() if each.requires_grad]
     if not hasattr(ddp, "reducer"):
         return "all its parameters are in delay_all_reduce_named_params"
-    if getattr(ddp, "_use_python_reducer", False):
+    if DdpModel(ddp).has_python_reducer:
         return "torch.compile traces its reduction (optimize_ddp='python_reducer')"
     if ddp.mixed_precision is not None:
         return "mixed_precision brings its own communication hook"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from typing import Any
 
@@ -12,22 +11,18 @@ import torch.distributed as dist
 from perseus.job.communicators import Communicator
 from perseus.job.of_group import GroupJob, seconds_of
 from perseus.job.startup import Job
+from perseus.torch.compat import distributed
 from perseus.torch.ddp import BACKEND
 
 # Others, such as MPI's and those that only pretend, have no store or no ranks behind it.
 _BACKENDS_WITH_STORE = {"gloo", "nccl", "ucc", BACKEND}
 
-_c10d: Any = dist.distributed_c10d
 _jobs: weakref.WeakKeyDictionary[Any, GroupJob] = weakref.WeakKeyDictionary()
 
 
-def _backends(group: Any) -> set[str]:
-    config = _c10d._world.pg_backend_config.get(group, "")
-    return {pair.partition(":")[2] for pair in config.split(",")}
-
-
 def store_of(group: Any) -> dist.Store | None:
-    return _c10d._world.pg_map[group][1] if _backends(group) & _BACKENDS_WITH_STORE else None
+    has_store = distributed.backends_of(group) & _BACKENDS_WITH_STORE
+    return distributed.store_of(group) if has_store else None
 
 
 def global_ranks(group: Any) -> list[int]:
@@ -42,7 +37,10 @@ def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
         store = store_of(group)
         if store is None:
             raise ValueError("the model's process group has been destroyed")
-        is_world, seconds = group is dist.group.WORLD, _timeout_of(group, device)
+        is_world, seconds = (
+            group is dist.group.WORLD,
+            seconds_of(distributed.timeout_of(group, device)),
+        )
         _jobs[group] = GroupJob(
             store, group.rank(), global_ranks(group), is_world, seconds, "DDP's reduction"
         )
@@ -51,19 +49,7 @@ def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
     return job, job.comms.world
 
 
-def _timeout_of(group: Any, device: torch.device) -> float:
-    with contextlib.suppress(AttributeError, RuntimeError):
-        return seconds_of(group._get_backend(device).options._timeout)
-    return seconds_of(dist.constants.default_pg_timeout)
-
-
 def follow_timeout(group: Any, device: torch.device, comm: Communicator) -> None:
     """A program may change it."""
     if group in _jobs:
-        comm.channel.limit_waits(_timeout_of(group, device))
-
-
-def count_nccl_calls() -> list[int]:
-    """For each of torch's groups on NCCL, a number that rises with each collective."""
-    on_nccl = [group for group in list(_c10d._world.pg_map) if "nccl" in _backends(group)]
-    return [group._get_sequence_number_for_group() for group in on_nccl]
+        comm.channel.limit_waits(seconds_of(distributed.timeout_of(group, device)))

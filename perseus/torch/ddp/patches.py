@@ -1,6 +1,6 @@
 """The methods of DistributedDataParallel that Perseus wraps.
 
-A model's route is kept outside of it, so its pickle is the same as without Perseus.
+A model's hook is kept outside of it, so its pickle is the same as without Perseus.
 """
 
 from __future__ import annotations
@@ -13,14 +13,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+
+from perseus.torch.compat import distributed
 
 if TYPE_CHECKING:
-    from perseus.torch.ddp.route import Route
+    from perseus.torch.ddp.hook import Hook
 
 _Method = Callable[..., None]
 
-_routes: weakref.WeakKeyDictionary[Any, Route] = weakref.WeakKeyDictionary()
+_hooks: weakref.WeakKeyDictionary[Any, Hook] = weakref.WeakKeyDictionary()
 
 
 def is_turned_off() -> bool:
@@ -38,8 +39,8 @@ def _init(original: _Method, ddp: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
     roll_call = admission.RollCall.before_construction(given)
     original(ddp, *args, **kwargs)
-    if route := admission.admit(ddp, roll_call):
-        _routes[ddp] = route
+    if ours := admission.admit(ddp, roll_call):
+        _hooks[ddp] = ours
 
 
 def _setstate(original: _Method, ddp: Any, state: Any) -> None:
@@ -47,21 +48,20 @@ def _setstate(original: _Method, ddp: Any, state: Any) -> None:
     if not is_turned_off():
         from perseus.torch.ddp import admission
 
-        if route := admission.admit(ddp, None):
-            _routes[ddp] = route
+        if ours := admission.admit(ddp, None):
+            _hooks[ddp] = ours
 
 
 def _register_comm_hook(original: _Method, ddp: Any, state: object, hook: Any) -> None:
-    if ddp in _routes:
-        ddp._check_comm_hook(hook)
-    if not (ddp in _routes and _routes.pop(ddp).give_way_to(functools.partial(hook, state))):
+    if ddp in _hooks:
+        distributed.DdpModel(ddp).check_hook(hook)
+    if not (ddp in _hooks and _hooks.pop(ddp).give_way_to(functools.partial(hook, state))):
         return original(ddp, state, hook)
-    ddp.logger._set_comm_hook_name(hook.__qualname__)
-    getattr(ddp, "_comm_hooks", []).append((hook, state))
+    distributed.DdpModel(ddp).record_hook(state, hook)
 
 
 def _register_builtin_comm_hook(original: _Method, ddp: Any, comm_hook_type: Any) -> None:
-    if ddp not in _routes:
+    if ddp not in _hooks:
         return original(ddp, comm_hook_type)
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
@@ -70,27 +70,19 @@ def _register_builtin_comm_hook(original: _Method, ddp: Any, comm_hook_type: Any
     ddp.register_comm_hook(ddp.process_group, hook)
 
 
-def _match_all_reduce_for_bwd_pass(original: _Method, ddp: Any) -> None:
+def _stand_in(original: _Method, ddp: Any) -> None:
     """A rank that has run out of inputs under `join` hands the hook buckets of zeros."""
-    if ddp not in _routes:
+    if ddp not in _hooks:
         return original(ddp)
-    with _routes[ddp].standing_in():
+    with _hooks[ddp].standing_in():
         original(ddp)
 
 
-def _wrap(name: str, wrapper: _Method) -> None:
-    original = getattr(DistributedDataParallel, name)
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> None:
-        wrapper(original, self, *args, **kwargs)
-
-    setattr(DistributedDataParallel, name, method)
-
-
 def apply() -> None:
-    _wrap("__init__", _init)
-    _wrap("__setstate__", _setstate)
-    _wrap("register_comm_hook", _register_comm_hook)
-    _wrap("_register_builtin_comm_hook", _register_builtin_comm_hook)
-    _wrap("_match_all_reduce_for_bwd_pass", _match_all_reduce_for_bwd_pass)
+    distributed.wrap_ddp(
+        init=_init,
+        setstate=_setstate,
+        register_hook=_register_comm_hook,
+        register_builtin_hook=_register_builtin_comm_hook,
+        stand_in=_stand_in,
+    )

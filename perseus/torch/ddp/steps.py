@@ -1,13 +1,13 @@
-"""What the NaN check, and gradients that are carried over, need to know of a DDP model's steps.
+"""Tells a DDP model's reducer of its steps.
 
-Its optimizers are plain ones, so torch's hooks for all optimizers tell of their steps.
+Its optimizers are plain ones, so this goes by torch's hooks for all optimizers. With none, a change
+of the weights between two passes shows a step.
 """
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,196 +17,190 @@ from torch.optim.optimizer import (
 )
 
 from perseus.errors import SettingsError
-from perseus.job.communicators import Communicator
 from perseus.settings import Settings
-from perseus.torch.ddp.shadows import Shadows
-from perseus.torch.gradients import accumulation, fusing, loose, loss_scale, nan_check
-from perseus.torch.gradients.arrivals import adds_to_grad
-from perseus.torch.gradients.course import Course, are_zero
-from perseus.torch.gradients.gradient import Gradient, Merge
-from perseus.torch.gradients.rounds import Rounds
-from perseus.torch.gradients.updates import is_told_to_skip
-from perseus.torch.ops import collectives
+from perseus.torch.compat import autograd, dynamo, grad_access
+from perseus.torch.ops import checksum, collectives
 from perseus.torch.ops.options import MAXIMUM
+from perseus.torch.optim import extensions, fused_step, grad_scaling
+from perseus.torch.reducer import nan_check
+from perseus.torch.reducer.config import ReducerConfig
+from perseus.torch.reducer.gradient import Gradient, are_zero, is_finite
+from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.replicas import OptimizerState
+from perseus.torch.reducer.rounds import Rounds
 
 _all_steps: weakref.WeakSet[Steps] = weakref.WeakSet()
+_stepping: list[int] = []  # by id, the optimizers that are in `step()`, outermost first
 
 
 class Steps:
-    def __init__(self, shadows: Shadows, course: Course, chosen: Settings) -> None:
-        carries, self.fuses = bool(chosen.carrying), chosen.fused_optimizer
-        self._gradients, self._course, self._carries = shadows.gradients, course, carries
-        self._pairs = list(zip(shadows.parameters, shadows.gradients))
-        self._ids = set(map(id, shadows.parameters))
-        self._culprits: dict[str, set[int]] = {}  # by parameter, if the last result is not finite
-        self._awaits_step = False
-        self._stood_in = False  # in the last round, under `join`
-        self._holds = False
-        self._hidden: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._has_optimizer = False
-        self._weights: torch.Tensor | None = None  # their sums, until an optimizer shows up
-        self._pass = -1
+    def __init__(self, gradients: list[Gradient], chosen: Settings) -> None:
+        self.reducer = Reducer(ReducerConfig(), self._get_state, is_lockstep=True)
+        self.reducer.track(gradients)
+        self.reducer.watched.update((id(each.parameter), each) for each in gradients)
+        self.fuses, self._carries = chosen.fused_optimizer, bool(chosen.carrying)
+        self._awaits_step = self._holds = self._is_under_join = False
+        self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._weights: int | None = None  # their checksum, until an optimizer shows up
+        self._backward: object = None
         self._delivered: set[Gradient] = set()  # since the last round
-        self._hooks = [self._hook(*pair) for pair in self._pairs] if carries else []
-        if carries:
-            loss_scale.follow_grad_scaler()
+        self._hooks = [
+            autograd.ParameterHooks(each.parameter, functools.partial(self._before_addition, each))
+            for each in (gradients if self._carries else ())
+        ]
+        if self._carries:
+            autograd.install()
+            grad_scaling.follow()
         _watch_optimizers()
         _all_steps.add(self)
-
-    def _hook(self, parameter: torch.Tensor, gradient: Gradient) -> Any:
-        hook = functools.partial(self._before_addition, parameter, gradient)
-        return parameter.register_hook(torch.utils.hooks.unserializable_hook(hook))
 
     def release(self) -> None:
         _all_steps.discard(self)
         while self._hooks:
             self._hooks.pop().remove()
+        if self.reducer.state is not self.reducer.state.IN_PASS:
+            grad_access.unwatch(self.reducer.on_access)
 
-    def _before_addition(self, parameter: torch.Tensor, gradient: Gradient, _: Any) -> None:
+    def _get_state(self) -> OptimizerState:
+        optimizers = list(self._optimizers)
+        own = [store for x in optimizers for each in extensions.of(x) for store in each.state()]
+        groups = [group for each in optimizers for group in each.param_groups]
+        return OptimizerState(groups, [*(each.state for each in optimizers), *own])
+
+    @property
+    def _is_open(self) -> bool:
+        """There has been a round of this rank's own since the last step."""
+        return self._awaits_step and not self.reducer.replicas.has_joined
+
+    def _before_addition(self, gradient: Gradient, _: Any) -> None:
+        backward = autograd.current()
+        if not (backward and backward.accumulates):
+            return
         self._delivered.add(gradient)
-        if not self._awaits_step or self._stood_in:
+        if self._is_open:
+            with self.reducer.exclusive():
+                if backward is not self._backward:
+                    self._backward = backward
+                    self._look_for_step_by_hand()
+                    self.reducer.review()
+                self.reducer.before_addition(gradient, None)
+
+    def _sum_weights(self) -> int:
+        return checksum.of(each.parameter.detach() for each in self.reducer.gradients)
+
+    def _look_for_step_by_hand(self) -> None:
+        before, self._weights = self._weights, None
+        if before is None or before == self._sum_weights():
             return
-        self._begin_pass()
-        if parameter.grad is None:
-            gradient.rest.propose(None)
-        if gradient.merge is not Merge.NOT_YET and adds_to_grad():
-            accumulation.reopen(gradient, parameter.grad, self._course)
-
-    def _begin_pass(self) -> None:
-        """No optimizer has stepped since the last round. It counts if its gradients still stand."""
-        earlier, self._pass = self._pass, torch._C._current_graph_task_id()
-        if earlier == self._pass:
-            return
-        if self._weights is not None and not torch.equal(self._weights, self._sum_weights()):
-            return self._note_step_by_hand()
-        grads = [parameter.grad for parameter, _ in self._pairs if parameter.grad is not None]
-        if self._carries and are_zero(grads) and not (grads and self._course.result_is_blank):
-            self._end_step(counts=False)
-
-    def _sum_weights(self) -> torch.Tensor:
-        sums = [parameter.detach().abs().sum(dtype=torch.float64) for parameter, _ in self._pairs]
-        return torch.stack(sums).nan_to_num(-1.0)
-
-    def _note_step_by_hand(self) -> None:
         if self._holds:
             raise SettingsError(
                 "PERSEUS_ACCUMULATE_N_STEPS needs a torch.optim optimizer on the DDP model's own "
                 "parameters: their values have changed in a step that should only have held"
             )
-        self._raise_if_any(lambda parameter: parameter.detach())
-        self._end_step(counts=True)
+        suspects = [each for each in self.reducer.gradients if each.culprits is not None]
+        bad = {g.name: g.culprits or set() for g in suspects if not is_finite(g.parameter.detach())}
+        self._end_step(is_skipped=False)
+        nan_check.raise_if_any(bad if self._checks_nan else {})
 
-    def begin_round(
-        self, stands_in: bool, comm_under_join: Communicator | None, label: str
-    ) -> None:
-        if self._awaits_step and not (stands_in or self._stood_in):
-            self._begin_pass()
-        if comm_under_join and self._carries:
-            self._catch_up(comm_under_join, label)
-        if self._stood_in and not stands_in:
-            self._end_step(counts=False)
-        self._stood_in = stands_in
-        self._course.known_scale = loss_scale.in_force()
+    @property
+    def _checks_nan(self) -> bool:
+        return bool(self.reducer.rounds and self.reducer.rounds.context.job.settings.nan_check)
 
-    def _catch_up(self, comm: Communicator, label: str) -> None:
+    def begin_round(self, rounds: Rounds, stands_in: bool, is_under_join: bool) -> None:
+        replicas, self._is_under_join = self.reducer.replicas, is_under_join
+        if self._is_open and not stands_in:
+            self._look_for_step_by_hand()
+            if self._awaits_step and not self._optimizers:
+                replicas.note_step()
+        if is_under_join and self._carries:
+            self._catch_up(rounds)
+        if replicas.has_joined and not stands_in:
+            self._end_step(is_skipped=True)
+        replicas.has_joined = stands_in
+
+    def _catch_up(self, rounds: Rounds) -> None:
         """A rank that has joined makes no steps, and learns of the others' here."""
-        own = self._course.progress.updates * self._course.window + self._course.progress.held_steps
+        step, name = self.reducer.step, f"{rounds.context.label}.steps"
+        own = step.updates * rounds.policy.window + step.held_steps
         most = torch.tensor([own], device="cpu")
-        collectives.allreduce(most, f"{label}.steps", MAXIMUM, in_place=True, wait=True, comm=comm)
+        collectives.allreduce(most, name, MAXIMUM, True, True, rounds.context.comm)
         if int(most) != own:
-            self._end_step(counts=True)
+            self._end_step(is_skipped=False)
 
-    def end_round(self, ddp: Any, rounds: Rounds, label: str) -> None:
-        self._awaits_step, self._holds = True, self._course.holds
-        if rounds.job.settings.nan_check:
-            self._find_culprits(rounds, label)
+    def end_round(self, ddp: Any, rounds: Rounds) -> None:
+        self._awaits_step, self._holds, self._backward = True, rounds.policy.holds, None
         may_skip_some = ddp is not None and (ddp.find_unused_parameters or ddp.static_graph)
-        if self._carries and may_skip_some and not (self._holds or self._stood_in):
+        if self._carries and may_skip_some and self._is_open and not self._holds:
             self._hand_over_unused(ddp.gradient_as_bucket_view)
         self._delivered.clear()
-        watches = (self._carries or self._culprits) and not (self._has_optimizer or self._stood_in)
-        self._weights = self._sum_weights() if watches else None
+        if self._is_open and not self._optimizers:
+            is_spoiled = any(each.culprits is not None for each in self.reducer.gradients)
+            self._weights = self._sum_weights() if self._carries or is_spoiled else None
 
     def _hand_over_unused(self, as_view: bool) -> None:
         """DDP ignores the result for a parameter that no rank has used, but it may be due now."""
-        for parameter, gradient in self._pairs:
-            result = gradient.parameter.grad
+        for gradient in self.reducer.gradients:
+            result = gradient.view
             if gradient not in self._delivered and result is not None and not are_zero([result]):
-                parameter.grad = result.detach() if as_view else result.clone()
-
-    def _find_culprits(self, rounds: Rounds, label: str) -> None:
-        """Now, since only some ranks may go on to a step."""
-        bad = [gradient for gradient in self._gradients if not gradient.result_is_finite]
-        own = [gradient.name for gradient in bad if not gradient.own_is_finite]
-        by_rank = nan_check.gather_culprits(label, own, rounds.comm) if bad else {}
-        earlier, self._culprits = self._culprits, {}
-        for name in (gradient.name for gradient in bad):
-            ranks = {
-                rounds.job.rendezvous.shown(r) for r, names in by_rank.items() if name in names
-            }
-            # An earlier pass of this step has spread it to all.
-            has_spread = name in earlier and len(ranks) == rounds.comm.size
-            self._culprits[name] = earlier[name] if has_spread else ranks
-
-    def _raise_if_any(self, tensor_of: Callable[[torch.Tensor], torch.Tensor | None]) -> None:
-        """The program may have mended or dropped a gradient since."""
-        culprits, self._culprits = self._culprits, {}
-        suspects = [(g.name, tensor_of(each)) for each, g in self._pairs if g.name in culprits]
-        bad = [name for name, each in suspects if each is not None and not loose.is_finite(each)]
-        if bad:
-            ranks = sorted(set().union(*culprits.values()))
-            by_rank = {rank: {name for name in bad if rank in culprits[name]} for rank in ranks}
-            nan_check.raise_naming(bad, by_rank)
-
-    def serves(self, parameters: list[torch.Tensor]) -> bool:
-        return not self._ids.isdisjoint(map(id, parameters))
+                grad_access.put(gradient.parameter, result.detach() if as_view else result.clone())
 
     def before_update(self, optimizer: Any) -> None:
-        if not is_told_to_skip(optimizer) and self._culprits:
-            self._raise_if_any(lambda parameter: parameter.grad)
+        with self.reducer.exclusive():
+            self.reducer.before_step(lambda: extensions.is_skipped(optimizer))
         # A hook cannot call a step off, but an optimizer leaves a parameter with no gradient alone.
-        for parameter, _ in self._pairs if self._holds else ():
-            if parameter.grad is not None:
-                self._hidden.append((parameter, parameter.grad))
-                parameter.grad = None
+        for gradient in self.reducer.gradients if self._holds else ():
+            if gradient.grad is not None:
+                self._hidden.append((gradient.parameter, gradient.grad))
+                gradient.assign(None)
 
-    def after_step(self, optimizer: Any) -> None:
-        self._has_optimizer = True
+    def after_step(self, optimizer: Any, parameter_ids: set[int]) -> None:
+        if not self._optimizers:  # passes have counted as steps so far
+            self.reducer.replicas.make_due()
+        self._optimizers[optimizer] = None
         while self._hidden:
-            parameter, grad = self._hidden.pop()
-            parameter.grad = grad
-        if self._awaits_step and not self._stood_in:
-            self._end_step(counts=self._carries and not is_told_to_skip(optimizer))
+            grad_access.put(*self._hidden.pop())
+        if self._is_open:
+            # Or else the weights may not be final yet, and are compared in the next pass.
+            is_final = not _stepping and parameter_ids.issuperset(self.reducer.watched)
+            with self.reducer.exclusive():
+                is_skipped = extensions.is_skipped(optimizer)
+                self._end_step(is_skipped, is_final and not self._is_under_join)
 
-    def _end_step(self, counts: bool) -> None:
-        if counts:
-            self._course.note_step(self._gradients)
-        self._course.forget_step(self._gradients)
-        self._awaits_step, self._weights, self._culprits = False, None, {}
+    def _end_step(self, is_skipped: bool, may_communicate: bool = False) -> None:
+        self._awaits_step, self._weights = False, None
+        self.reducer.after_step(is_skipped, may_communicate)
 
 
-def _steps_of(optimizer: Any) -> list[Steps]:
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    return [steps for steps in list(_all_steps) if steps.serves(parameters)]
+def _steps_of(optimizer: Any) -> tuple[list[Steps], set[int]]:
+    ids = set(map(id, extensions.parameters_of(optimizer))) if _all_steps else set()
+    return [each for each in list(_all_steps) if not ids.isdisjoint(each.reducer.watched)], ids
+
+
+def _note_exit(optimizer: Any) -> None:
+    if id(optimizer) in _stepping:
+        del _stepping[_stepping.index(id(optimizer)) :]
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`args` begins with the optimizer."""
-    all_steps = _steps_of(optimizer)
+    all_steps, closure = _steps_of(optimizer)[0], extensions.closure_in(args, kwargs)
+    if not all_steps:
+        return None
     if any(steps.fuses for steps in all_steps):
-        fusing.choose(optimizer, True)
-    closure = args[1] if args[1:] else kwargs.get("closure")
+        fused_step.choose(optimizer, True)
 
     def prepare() -> None:
         for steps in all_steps:
             steps.before_update(optimizer)
 
     def evaluate() -> Any:
-        loss = closure()  # type: ignore[misc]
+        loss = closure()
         prepare()
         return loss
 
-    if not (all_steps and callable(closure)):
+    _note_exit(optimizer)  # from a step that has raised
+    _stepping.append(id(optimizer))
+    if not callable(closure):
         return prepare()
     if args[1:]:
         return (args[0], evaluate, *args[2:]), kwargs
@@ -214,11 +208,13 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _after_step(optimizer: Any, *_: Any) -> None:
-    for steps in _steps_of(optimizer):
-        steps.after_step(optimizer)
+    _note_exit(optimizer)
+    all_steps, ids = _steps_of(optimizer)
+    for steps in all_steps:
+        steps.after_step(optimizer, ids)
 
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
-    register_optimizer_step_post_hook(torch._disable_dynamo(_after_step))
+    register_optimizer_step_pre_hook(dynamo.untraced(_before_step))
+    register_optimizer_step_post_hook(dynamo.untraced(_after_step))

@@ -1,6 +1,6 @@
 """Horovod's PyTorch API: `import perseus.torch.horovod as hvd`."""
 
-from perseus.errors import MismatchError, NonFiniteGradientError
+from perseus.errors import DivergenceError, MismatchError, NonFiniteGradientError
 from perseus.torch.horovod import elastic
 from perseus.torch.horovod.basics import set_loss_scale
 from perseus.torch.horovod.functions import (
@@ -80,6 +80,7 @@ __all__ = [
     "Average",
     "Compression",
     "DistributedOptimizer",
+    "DivergenceError",
     "HorovodInternalError",
     "Max",
     "Min",

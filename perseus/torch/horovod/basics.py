@@ -12,7 +12,6 @@ import torch
 from perseus.errors import HorovodInternalError
 from perseus.job import current, elastic
 from perseus.strategy import Strategy
-from perseus.torch.gradients import loss_scale
 from perseus.torch.horovod.process_sets import ProcessSet as ProcessSet
 from perseus.torch.horovod.process_sets import (
     add_static,
@@ -21,6 +20,8 @@ from perseus.torch.horovod.process_sets import (
     is_communicator,
 )
 from perseus.torch.ops import joining
+from perseus.torch.optim import grad_scaling
+from perseus.torch.reducer import loss_scale
 
 _last_arguments: tuple[Any, Any] = None, None
 
@@ -60,7 +61,7 @@ def _start(comm: Any, process_sets: Any) -> None:
         global_process_set.ranks = list(current.world().ranks)
         global_process_set.mpi_comm = comm if by_mpi else None
         if current.job().settings.carrying:
-            loss_scale.follow_grad_scaler()
+            grad_scaling.follow()
         try:
             add_static(process_sets or ())  # even a rank with no sets, lest the others wait for it
         except HorovodInternalError as error:

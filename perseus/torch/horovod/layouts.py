@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from perseus.torch.compat import names
 from perseus.torch.ops import objects
 
 
@@ -103,13 +104,13 @@ def overwrite(own: torch.Tensor, received: torch.Tensor) -> None:
     """
     with torch.inference_mode(own.is_inference()), torch.no_grad():
         if own.is_sparse:
-            if (own._nnz(), own.sparse_dim(), own.is_coalesced()) == (
-                received._nnz(),
+            if (names.nnz(own), own.sparse_dim(), own.is_coalesced()) == (
+                names.nnz(received),
                 received.sparse_dim(),
                 received.is_coalesced(),
             ):
-                own._indices().copy_(received._indices())
-                own._values().copy_(received._values())
+                names.indices(own).copy_(names.indices(received))
+                names.values(own).copy_(names.values(received))
             else:
                 own.copy_(received)
         elif own.is_quantized:

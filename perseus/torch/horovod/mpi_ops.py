@@ -19,19 +19,6 @@ from perseus.torch.horovod.basics import (
     start_timeline,
     stop_timeline,
 )
-from perseus.torch.horovod.capabilities import (
-    ccl_built,
-    cuda_built,
-    ddl_built,
-    gloo_built,
-    gloo_enabled,
-    is_homogeneous,
-    mpi_built,
-    mpi_enabled,
-    mpi_threads_supported,
-    nccl_built,
-    rocm_built,
-)
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.grouped import (
     grouped_allgather,
@@ -78,6 +65,19 @@ from perseus.torch.horovod.reductions import (
     sparse_allreduce_async,
 )
 from perseus.torch.horovod.waiting import barrier, poll, synchronize
+from perseus.torch.ops.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    is_homogeneous,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 
 __all__ = [
     "Adasum",

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-import math
 import types
 import warnings
 import weakref
@@ -14,13 +12,17 @@ from typing import Any
 
 import torch
 
-from perseus.settings import Wire
-from perseus.torch.gradients import Method
+from perseus.torch.compat import names
+from perseus.torch.gradients.gradient import Method
 from perseus.torch.horovod import reduce_ops
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.optimizer_attributes import ATTRIBUTES, find_duplicates
-from perseus.torch.horovod.process_sets import ProcessSet, global_process_set, listing_of
-from perseus.torch.horovod.wrapping import NamedParameters, Wrapping, parameters_of
+from perseus.torch.horovod.optimizer_options import Options, ranks_of
+from perseus.torch.horovod.process_sets import ProcessSet, global_process_set
+from perseus.torch.horovod.wrapping import NamedParameters, Wrapping
+from perseus.torch.optim.extensions import parameters_of, plain_of
+
+_PICKLE_FORMAT = 2
 
 
 class _Step:
@@ -32,7 +34,7 @@ class _Step:
 
     def __init__(self, function: Any) -> None:
         self._function = function
-        function.hooked = True  # or torch would wrap it in the step hooks a second time
+        names.mark_hooked(function)
 
     def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
         if optimizer is None:
@@ -53,7 +55,7 @@ class _DistributedOptimizer:
 
     def synchronize(self) -> None:
         """Waits until all gradients are reduced. All ranks must call it."""
-        self._wrapping.synchronize_whole()
+        self._wrapping.synchronize(is_for_program=True)
         self._wrapping.synchronized = True
 
     @contextlib.contextmanager
@@ -69,7 +71,7 @@ class _DistributedOptimizer:
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Reduces what backward has not, then updates. A closure's gradients are reduced too."""
         wrapping = self._wrapping
-        if wrapping.synchronized and not (wrapping.skips_synchronize or wrapping.method.adasum):
+        if wrapping.synchronized and not (wrapping.skips_synchronize or wrapping.combines_updates):
             warnings.warn(
                 "optimizer.step() called without optimizer.skip_synchronize() context after "
                 "optimizer.synchronize(); the ranks compare notes once more than they need to",
@@ -79,16 +81,12 @@ class _DistributedOptimizer:
         return wrapping.step(closure, args, kwargs)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
-        self._wrapping.reducer.settle()
-        self._wrapping.reducer.reset()
-        return self._wrapping.plain.zero_grad(*args, **kwargs)
-
-    def _note_unscaled(self) -> None:
-        self._wrapping.reducer.note_unscaled()
+        return self._wrapping.zero_grad(*args, **kwargs)
 
     def add_param_group(self, *args: Any, **kwargs: Any) -> None:
         self._wrapping.plain.add_param_group(*args, **kwargs)
-        self._wrapping.follow_parameters()
+        with self._wrapping.reducer.exclusive():
+            self._wrapping.tracker.follow()
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self._wrapping.reducer.passes_per_step = _require_passes(passes)
@@ -97,19 +95,12 @@ class _DistributedOptimizer:
         lambda self: self._wrapping.reducer.passes_per_step, set_backward_passes_per_step
     )
 
-    @property
-    def op(self) -> int:
-        return self._wrapping.op
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy is as distributed as the original. For a checkpoint, use `state_dict()`."""
         wrapping = self._wrapping
-        tracked = set(map(id, parameters_of(self)))
-        named = [
-            (name, parameter) for name, parameter in wrapping.named if id(parameter) in tracked
-        ]
-        passes = wrapping.reducer.passes_per_step
-        return _wrap, (wrapping.plain, named, wrapping.method, wrapping.op, passes)
+        named = [(name, parameter) for parameter, name in wrapping.tracker.name_all().items()]
+        options, passes = dict(vars(wrapping.options)), wrapping.reducer.passes_per_step
+        return _unpickle, (_PICKLE_FORMAT, wrapping.plain, named, options, passes)
 
 
 @functools.cache
@@ -120,15 +111,29 @@ def _distributed_class(plain_class: Any) -> Any:
     return type(plain_class)(plain_class.__name__, (plain_class,), members)
 
 
-# Pickles name this function and its arguments.
-def _wrap(
-    plain: Any, named: list[tuple[str, torch.Tensor]], method: Method, op: int, passes: int
-) -> Any:
+def _distribute(plain: Any, named: NamedParameters, options: Options, passes: int) -> Any:
     distributed: Any = object.__new__(_distributed_class(plain.__class__))
     distributed.__dict__ = plain.__dict__
-    distributed._wrapping = Wrapping(plain, named, method, op, passes)
-    weakref.finalize(distributed, distributed._wrapping.reducer.release)
+    distributed._wrapping = Wrapping(plain, named, options, passes)
+    weakref.finalize(distributed, distributed._wrapping.release).atexit = False
     return distributed
+
+
+# Pickles name the next two functions and their arguments.
+def _unpickle(version: int, *contents: Any) -> Any:
+    if version > _PICKLE_FORMAT:
+        raise ValueError(f"this optimizer was pickled in format {version}, by a newer Perseus")
+    plain, named, options, passes = contents
+    return _distribute(plain, named, Options(**options), passes)
+
+
+def _wrap(plain: Any, named: NamedParameters, method: Method, op: int, passes: int) -> Any:
+    """Format 1."""
+    compression = method.compressor or (
+        Compression.none if method.wire is None else Compression.fp16
+    )
+    options = Options(op, method.predivide, compression, method.sparse_as_dense, method.ranks)
+    return _distribute(plain, named, options, passes)
 
 
 def _require_passes(passes: int) -> int:
@@ -191,11 +196,9 @@ def DistributedOptimizer(
         sparse_as_dense: Sends sparse gradients as dense tensors instead of gathering their rows.
         process_set: The ranks to reduce over. On any other rank the optimizer works alone.
     """
-    ranks = None if process_set is global_process_set else listing_of(process_set).ranks
-    core_op, average = reduce_ops.in_core(op)
-    if not 0 < gradient_predivide_factor < math.inf:
-        raise ValueError(f"gradient_predivide_factor is {gradient_predivide_factor}, not above 0")
-    if gradient_predivide_factor != 1 and not average:
+    ranks = ranks_of(process_set)
+    options = Options(op, gradient_predivide_factor, compression, sparse_as_dense, ranks)
+    if not options.config().average and gradient_predivide_factor != 1:
         raise ValueError("gradient_predivide_factor needs op=Average")
     if num_groups:
         warnings.warn("num_groups= is deprecated; use groups=", DeprecationWarning, stacklevel=2)
@@ -203,21 +206,6 @@ def DistributedOptimizer(
     named = [] if named_parameters is None else list(named_parameters)
     if named_parameters is not None:
         _require_names(named, optimizer)
-
-    method = Method(
-        core_op,
-        average,
-        gradient_predivide_factor,
-        sparse_as_dense=sparse_as_dense,
-        ranks=ranks,
-        adasum=op == reduce_ops.Adasum,
-    )
-    if compression is Compression.fp16 and not method.adasum:
-        method = dataclasses.replace(method, wire=Wire.FP16)
-    elif compression is not Compression.none:
-        method = dataclasses.replace(method, compressor=compression)
-    if method.adasum and hasattr(optimizer, "_substitution"):
-        raise ValueError("op=Adasum cannot go with a sharded optimizer or with master weights")
-    plain = optimizer._wrapping.plain if hasattr(optimizer, "_wrapping") else optimizer
     named = [(str(name), parameter) for name, parameter in named]
-    return _wrap(plain, named, method, op, _require_passes(backward_passes_per_step))
+    passes = _require_passes(backward_passes_per_step)
+    return _distribute(plain_of(optimizer), named, options, passes)

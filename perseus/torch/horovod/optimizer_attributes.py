@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from perseus.job import current
-from perseus.torch.horovod.compression import Compression
+from perseus.torch.compat import names
+from perseus.torch.horovod.optimizer_options import ranks_of
 from perseus.torch.horovod.process_sets import ProcessSet, global_process_set
-from perseus.torch.horovod.wrapping import Wrapping, parameters_of
+from perseus.torch.horovod.wrapping import Wrapping
+from perseus.torch.optim.extensions import parameters_of
 
 
 class _Computed:
@@ -22,8 +24,16 @@ class _Computed:
         return self if optimizer is None else self._compute(optimizer._wrapping)
 
 
-def _process_set(wrapping: Wrapping) -> ProcessSet:
-    ranks = wrapping.method.ranks
+def _option(field: str) -> property:
+    """All ranks must assign it alike."""
+    return property(
+        lambda optimizer: getattr(optimizer._wrapping.options, field),
+        lambda optimizer, value: optimizer._wrapping.configure(**{field: value}),
+    )
+
+
+def _get_process_set(optimizer: Any) -> ProcessSet:
+    ranks = optimizer._wrapping.options.ranks
     if ranks is None:
         return global_process_set
     process_set, listing = ProcessSet(ranks), current.job().comms.by_ranks.get(ranks)
@@ -31,9 +41,9 @@ def _process_set(wrapping: Wrapping) -> ProcessSet:
     return process_set
 
 
-def _compression(wrapping: Wrapping) -> Any:
-    method = wrapping.method
-    return method.compressor or (Compression.none if method.wire is None else Compression.fp16)
+def _handles_scaling(wrapping: Wrapping) -> bool:
+    """GradScaler then calls step() even after an overflow, which with Adasum one rank may see."""
+    return wrapping.combines_updates or getattr(wrapping.plain, names.HANDLES_SCALING, False)
 
 
 def find_duplicates(lst: Iterable[Any]) -> set[Any]:
@@ -41,22 +51,27 @@ def find_duplicates(lst: Iterable[Any]) -> set[Any]:
 
 
 ATTRIBUTES = {
-    "process_set": _Computed(_process_set),
-    "gradient_predivide_factor": _Computed(lambda wrapping: wrapping.method.predivide),
-    "sparse_as_dense": _Computed(lambda wrapping: wrapping.method.sparse_as_dense),
+    "op": _option("op"),
+    "gradient_predivide_factor": _option("predivide"),
+    "sparse_as_dense": _option("sparse_as_dense"),
+    "_compression": _option("compression"),
+    "process_set": property(
+        _get_process_set,
+        lambda optimizer, value: optimizer._wrapping.configure(ranks=ranks_of(value)),
+    ),
+    "_should_synchronize": property(
+        lambda optimizer: not optimizer._wrapping.skips_synchronize,
+        lambda optimizer, value: setattr(optimizer._wrapping, "skips_synchronize", not value),
+    ),
+    "_synchronized": property(
+        lambda optimizer: optimizer._wrapping.synchronized,
+        lambda optimizer, value: setattr(optimizer._wrapping, "synchronized", value),
+    ),
     "find_duplicates": staticmethod(find_duplicates),
-    "_compression": _Computed(_compression),
     "_handles": _Computed(lambda wrapping: {}),
-    "_parameter_names": _Computed(lambda wrapping: {each: name for name, each in wrapping.named}),
+    "_parameter_names": _Computed(lambda each: {**each.tracker.names, **each.tracker.name_all()}),
     "_requires_update": _Computed(
         lambda wrapping: {each for each in parameters_of(wrapping.plain) if each.requires_grad}
     ),
-    "_should_synchronize": _Computed(lambda wrapping: not wrapping.skips_synchronize),
-    "_synchronized": _Computed(lambda wrapping: wrapping.synchronized),
-    # GradScaler then calls step() even after an overflow, which with Adasum only one rank may see.
-    "_step_supports_amp_scaling": _Computed(
-        lambda wrapping: (
-            wrapping.method.adasum or getattr(wrapping.plain, "_step_supports_amp_scaling", False)
-        )
-    ),
+    names.HANDLES_SCALING: _Computed(_handles_scaling),
 }

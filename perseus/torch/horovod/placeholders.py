@@ -6,7 +6,6 @@ gradient would turn dense.
 
 from __future__ import annotations
 
-import itertools
 import threading
 import weakref
 from collections.abc import Iterable
@@ -15,6 +14,9 @@ from typing import Any
 import torch
 from torch.utils.hooks import unserializable_hook
 
+from perseus.torch.compat import grad_access, names
+from perseus.torch.optim.extensions import parameters_of
+
 _MARK = "_perseus_placeholder"
 
 
@@ -22,17 +24,16 @@ class _Placeholders:
     """Those of one optimizer. Only its hooks on the parameters keep it alive."""
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
-        self._parameters = [weakref.ref(parameter) for parameter in parameters]
+        self._parameters = parameters  # not weakly, which would keep torch from swapping them
         self._lock = threading.Lock()  # autograd has a thread for each device
         before_gradient = unserializable_hook(lambda _: self.drop())
         self._hooks = [parameter.register_hook(before_gradient) for parameter in parameters]
 
     def drop(self) -> None:
         with self._lock:
-            for reference in self._parameters:
-                if (parameter := reference()) is not None:
-                    _by_parameter_id.pop(id(parameter), None)
-                    _drop_if_untouched(parameter)
+            for parameter in self._parameters:
+                _by_parameter_id.pop(id(parameter), None)
+                _drop_if_untouched(parameter)
             for hook in self._hooks:
                 hook.remove()
             self._parameters, self._hooks = [], []
@@ -43,17 +44,13 @@ _by_parameter_id: weakref.WeakValueDictionary[int, _Placeholders] = weakref.Weak
 
 def _drop_if_untouched(parameter: torch.Tensor) -> None:
     # The version counter cannot tell: it misses writes through `.data`, and counts zero_grad()'s.
-    grad = parameter.grad
+    grad = grad_access.get(parameter)
     if grad is not None and vars(grad).pop(_MARK, False) and not grad.any():
-        parameter.grad = None
-
-
-def _parameters_of(optimizer: Any) -> Iterable[torch.Tensor]:
-    return itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)
+        grad_access.put(parameter, None)
 
 
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    drop(_parameters_of(optimizer))
+    drop(parameters_of(optimizer))
 
 
 def _with_sparse_gradients(model: Any) -> set[int]:
@@ -64,11 +61,11 @@ def _with_sparse_gradients(model: Any) -> set[int]:
 
 def leave(optimizer: Any, model: Any) -> None:
     """Gives one to each trainable, dense parameter that has no gradient."""
-    step_hooks = getattr(optimizer, "_optimizer_step_pre_hooks", None)
+    step_hooks = names.step_pre_hooks(optimizer)
     if step_hooks is None or isinstance(optimizer, torch.optim.SparseAdam):
         return
-    drop(_parameters_of(optimizer))
-    trainable = [each for each in _parameters_of(optimizer) if each.requires_grad and each.is_leaf]
+    drop(parameters_of(optimizer))
+    trainable = [each for each in parameters_of(optimizer) if each.requires_grad and each.is_leaf]
     sparse = _with_sparse_gradients(model)
     for parameter in trainable:
         if (

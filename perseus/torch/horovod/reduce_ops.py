@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from typing import Any
 
-from perseus import _core
 from perseus._core import Compress, ReduceOp
-from perseus.job import current
 from perseus.job.communicators import Communicator
-from perseus.torch.horovod import capabilities
+from perseus.torch.ops import adasum
 from perseus.torch.ops.options import ReduceOptions
 
 Average = 0
@@ -59,7 +56,7 @@ def options_for(
     op: int | None, prescale: float, postscale: float, fp16: bool, comm: Communicator
 ) -> ReduceOptions:
     if op == Adasum:
-        return _adasum(float(prescale), float(postscale), comm)
+        return adasum.options(float(prescale), float(postscale), comm)
     return _options(op, float(prescale), float(postscale), fp16)
 
 
@@ -67,17 +64,3 @@ def options_for(
 def _options(op: int | None, prescale: float, postscale: float, fp16: bool) -> ReduceOptions:
     compress = Compress.EVERYWHERE if fp16 else Compress.NOWHERE
     return ReduceOptions(*in_core(op), prescale, postscale, compress)
-
-
-def _adasum(prescale: float, postscale: float, comm: Communicator) -> ReduceOptions:
-    """Horovod with NCCL averages inside a host, and scripts scale their learning rate for that."""
-    on_host = on_gpu = ReduceOptions(
-        prescale=prescale, postscale=postscale, adasum=_core.Adasum.OF_RANKS
-    )
-    if capabilities.nccl_built():
-        host_of_rank = current.job().placement.host_of_rank
-        if len({host_of_rank[rank] for rank in comm.ranks}) == 1:
-            on_gpu = _options(Average, prescale, postscale, False)
-        else:
-            on_gpu = dataclasses.replace(on_host, adasum=_core.Adasum.OF_HOSTS)
-    return dataclasses.replace(on_host, on_gpu=on_gpu)

@@ -10,6 +10,8 @@ import torch
 from perseus.job import current
 from perseus.torch.horovod import layouts, placeholders
 from perseus.torch.ops import collectives, objects
+from perseus.torch.optim import extensions
+from perseus.torch.optim.substitution import Substitution
 
 # Well within the core's limit on operations in flight.
 _MOST_IN_FLIGHT = 4096
@@ -159,7 +161,7 @@ def _broadcast_state(optimizer: Any, parameters: list[torch.Tensor], root_rank: 
         return transferred[key]
 
     options = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-    substitution = getattr(optimizer, "_substitution", None)
+    substitution = extensions.of(optimizer).find(Substitution)
     own = substitution.offer() if substitution else (list(optimizer.state.items()), None)
     options, state, rest = objects.broadcast_object(
         (options, *own), root_rank, "optimizer state", leave_out, put_back

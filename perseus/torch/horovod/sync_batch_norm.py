@@ -9,8 +9,8 @@ from typing import Any, Optional
 import torch
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from perseus.torch.compat.names import BatchNorm
 from perseus.torch.horovod.basics import rank, size
 from perseus.torch.horovod.reduce_ops import Sum
 from perseus.torch.horovod.reductions import allreduce_
@@ -76,7 +76,7 @@ class _Normalize(torch.autograd.Function):
         return *grads, None, None, None, None
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(BatchNorm):
     """BatchNorm over the concatenation of all ranks' batches, which may be uneven or empty.
 
     Takes input of shape (N, C, ...) on the CPU or a GPU. The gradients of `weight` and `bias` are

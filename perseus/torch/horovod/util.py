@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from perseus.torch.horovod import capabilities
+from perseus.torch.ops import capabilities
 
 _Item = TypeVar("_Item")
 

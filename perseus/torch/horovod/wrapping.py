@@ -2,166 +2,201 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import itertools
-import operator
+import dataclasses
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from perseus.errors import SettingsError
 from perseus.job import current
-from perseus.job.communicators import Communicator
-from perseus.torch.gradients import Method, Reducer, fusing, nan_check, updates
-from perseus.torch.gradients.stragglers import Stopwatch
+from perseus.job.startup import Job
+from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
+from perseus.torch.compat import grad_access, grad_scaler
 from perseus.torch.horovod import placeholders, reduce_ops
-from perseus.torch.horovod.compression import Compression
+from perseus.torch.horovod.optimizer_options import Options
+from perseus.torch.optim import extensions, fused_step, grad_scaling
+from perseus.torch.optim.extensions import OptimizerExtension, Order, parameters_of
+from perseus.torch.optim.substitution import Substitution
+from perseus.torch.reducer import policy
+from perseus.torch.reducer.config import ReducerConfig
+from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.replicas import OptimizerState
+from perseus.torch.reducer.stragglers import Stopwatch
+from perseus.torch.reducer.tracker import Tracker
 
 NamedParameters = Iterable[tuple[str, torch.Tensor]]
 
-_newest: weakref.WeakKeyDictionary[Any, weakref.ref[Wrapping]] = weakref.WeakKeyDictionary()
+_label_counts = collections.Counter[tuple[str, object]]()
 
 
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return list(itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups))
+class Wrapping(OptimizerExtension):
+    order = Order.DISTRIBUTION
 
-
-def wrapping_of(optimizer: Any) -> Wrapping | None:
-    """The newest, from a distributed optimizer or from the plain one inside it."""
-    reference = _newest.get(
-        optimizer._wrapping.plain if hasattr(optimizer, "_wrapping") else optimizer
-    )
-    return reference() if reference else None
-
-
-class Wrapping:
-    def __init__(
-        self,
-        plain: Any,
-        named: list[tuple[str, torch.Tensor]],
-        method: Method,
-        op: int,
-        passes: int,
-    ) -> None:
-        self.plain = plain
-        self.named = named
-        self.method = method
-        self.op = op
+    def __init__(self, plain: Any, named: NamedParameters, options: Options, passes: int) -> None:
+        self.plain, self.options = plain, options
         self.patched_step: Callable[..., Any] | None = None
-        self.synchronized = False
-        self.skips_synchronize = False
-        self._names = {id(parameter): name for name, parameter in named}
-        self._unnamed_count = 0
-        self._stopwatch: Stopwatch | None = None
-        self._tracked: list[torch.Tensor] = []
-        self.reducer = Reducer(self._name_parameters(), method, passes)
-        _newest[plain] = weakref.ref(self)
+        self.synchronized = self.skips_synchronize = False
+        self._stopwatch = Stopwatch()
+        self._job: weakref.ref[Job] | None = None
+        self.reducer = Reducer(self._check(options), self._get_state, is_lockstep=False)
+        self.reducer.passes_per_step = passes
+        names, listed = (
+            {each: name for name, each in named},
+            functools.partial(parameters_of, plain),
+        )
+        self.tracker = Tracker(self.reducer, listed, names, self._try_to_connect)
+        # Ranks may build their optimizers in different orders, and two may share all names.
+        self.label = f"optimizer of {min(self.tracker.name_all().values(), default='')}"
+        _label_counts[self.label, options.ranks] += 1
+        self._ordinal = _label_counts[self.label, options.ranks]
+        grad_scaling.install()
+        extensions.add(plain, self)
 
-    def _name_parameters(self) -> NamedParameters:
-        parameters = parameters_of(self.plain)
-        self._tracked = parameters
-        distinct = {id(parameter): parameter for parameter in parameters}
-        for key, parameter in distinct.items():
-            if key not in self._names:
-                self._names[key] = f"parameter {self._unnamed_count}"
-                self._unnamed_count += 1
-                self.named.append((self._names[key], parameter))
-        return [(self._names[key], parameter) for key, parameter in distinct.items()]
+    def _check(self, options: Options) -> ReducerConfig:
+        config = options.config()
+        if options.op == reduce_ops.Adasum and extensions.of(self.plain).find(Substitution):
+            raise ValueError("op=Adasum cannot go with a sharded optimizer or with master weights")
+        if job := current.running():
+            policy.choose(job.settings, config)
+        return config
 
-    def follow_parameters(self) -> None:
-        now = parameters_of(self.plain)
-        if len(now) != len(self._tracked) or any(map(operator.is_not, now, self._tracked)):
-            self.reducer.track(self._name_parameters())
+    @property
+    def combines_updates(self) -> bool:  # type: ignore[override]
+        return self.options.op == reduce_ops.Adasum
 
-    def synchronize(self) -> None:
-        self.follow_parameters()
-        placeholders.drop(self._tracked)
-        self.reducer.synchronize()
-        if hasattr(self.plain, "_agree_on_scale"):
-            self.plain._agree_on_scale(
-                f"{self.reducer.label}.scale", self.method.comm_in(current.job())
-            )
+    def configure(self, **changes: Any) -> None:
+        options = dataclasses.replace(self.options, **changes)
+        config, self.options = self._check(options), options
+        if config != self.reducer.config:
+            with self.reducer.exclusive():
+                self.reducer.disconnect()
+                self.reducer.config = config
+                self.tracker.settle_claims()
 
-    def synchronize_whole(self) -> None:
-        """A sharded optimizer's gradients are gathered too."""
-        self.synchronize()
-        self.reducer.gather()
+    def release(self) -> None:
+        extensions.of(self.plain).remove(self)
+        self.tracker.release()
+
+    def _get_state(self) -> OptimizerState:
+        own = [store for each in extensions.of(self.plain) for store in each.state()]
+        stores = [] if self.options.shards else [self.plain.state, *own]
+        return OptimizerState(self.plain.param_groups, stores)
+
+    def _connect(self, job: Job | None) -> None:
+        reducer = self.reducer
+        if self._job and self._job() is not job:
+            reducer.leave_job()
+        self._job = weakref.ref(job) if job else None
+        comm, rounds = reducer.config.comm_in(job) if job else None, reducer.rounds
+        if not (job and comm and (comm.size > 1 or job.settings.has_work_alone)):
+            reducer.disconnect()
+        elif not rounds or (rounds.context.comm, rounds.epoch) != (comm, job.comms.epoch):
+            reducer.connect(job, comm, self.label, self._ordinal)
+
+    def _try_to_connect(self) -> None:
+        try:
+            self._connect(current.running())
+        except (ValueError, SettingsError):  # such as a process set that is gone: step() raises
+            self.reducer.disconnect()
+
+    def _note_use(self) -> None:
+        self.tracker.note_use()
+        extensions.add(self.plain, self)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        with self.reducer.exclusive():
+            self._note_use()
+            self.reducer.discard()
+        return self.plain.zero_grad(*args, **kwargs)
+
+    def synchronize(self, is_for_program: bool = False) -> None:
+        """For the program, a sharded optimizer's gradients are gathered too."""
+        job, reducer = current.job(), self.reducer
+        with reducer.exclusive():
+            self._note_use()
+        for gradient in self.tracker.unwatched():
+            if job.settings.carrying:
+                raise SettingsError(
+                    f"{job.settings.carrying[0]} cannot go with a parameter in two optimizers, "
+                    f"each of which would carry its gradient over: {gradient.name!r}"
+                )
+            gradient.parameter.grad  # noqa: B018  the other optimizer then finishes its round
+        with reducer.exclusive():
+            placeholders.drop(each.parameter for each in reducer.gradients)
+            self._connect(job)
+            reducer.synchronize()
+            for extension in extensions.of(self.plain):
+                if reducer.rounds and reducer.rounds.context.comm.size > 1:
+                    extension.after_reduction(reducer.rounds.context)
+            if is_for_program:
+                reducer.gather()
+                reducer.hand_back()
+
+    def before_inspection(self, scaler: Any) -> None:
+        job, step = current.running(), self.reducer.step
+        if job and job.settings.carrying and scaler and step.known_scale is None:
+            step.known_scale = scaler.get_scale()  # no pass shows it for gradients set by hand
+        if job and not self.skips_synchronize:
+            self.synchronize()
+
+    @contextlib.contextmanager
+    def unscaling(self) -> Iterator[None]:
+        with grad_access.unseen():
+            yield
+        self.reducer.note_unscaled()
 
     def step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        def update(prepare: Callable[[], None]) -> Any:
-            def evaluate() -> Any:
-                if evaluated:
-                    return evaluated.pop()
-                loss = closure()
-                prepare()
-                return loss
-
-            # Where possible the optimizer calls the closure: it may move the weights beforehand.
-            evaluated: list[Any] = []
-            if not callable(closure):
-                prepare()
-            elif self.reducer.may_hold():
-                with torch.enable_grad():
-                    evaluated.append(evaluate())
-            if self.reducer.holds:
-                return evaluated.pop() if evaluated else None
-            if callable(closure):
-                return self.plain.step(evaluate, *args, **kwargs)
-            leading = (closure,) if args or closure is not None else ()
-            return self.plain.step(*leading, *args, **kwargs)
-
-        job = current.running()
-        fusing.choose(self.plain, job is not None and job.settings.fused_optimizer)
-        result = self._step_with_adasum(update) if self.method.adasum else update(self._reduce)
-        if not updates.is_told_to_skip(self.plain):
-            self.reducer.note_step()
-        self.reducer.reset()
-        self._time_step()
+        job, reducer, plain = current.running(), self.reducer, self.plain
+        fused_step.choose(plain, bool(job and job.settings.fused_optimizer))
+        with reducer.exclusive():
+            self.tracker.follow()
+            self._connect(job)
+        rounds, is_local, result = reducer.rounds, self.combines_updates, None
+        with contextlib.ExitStack() as stack:
+            if rounds and rounds.context.comm.size > 1:
+                stack.enter_context(rounds.policy.updating(reducer.gradients))
+            if is_local and not stack.enter_context(grad_scaler.as_if_fused(plain)):
+                self._prepare(is_skipped=True)
+            else:
+                result = self._update(closure, args, kwargs)
+        with reducer.exclusive():
+            is_skipped = not is_local and extensions.is_skipped(plain)
+            for extension in extensions.of(plain):
+                extension.after_step()
+            reducer.after_step(is_skipped)
+        if reducer.rounds:
+            self._stopwatch.note_step(reducer.rounds.context)
         return result
 
-    def _time_step(self) -> None:
-        job = current.running()
-        if job is None or not job.settings.perf_check_steps:
-            return
-        comm = self.method.comm_in(job)
-        if comm is None or comm.size == 1:
-            return
-        # After a join the ranks have made different numbers of steps, so they count anew.
-        if self._stopwatch is None or self._stopwatch.key != (job, comm, job.comms.joins):
-            self._stopwatch = Stopwatch(job, comm, self.reducer.label)
-        self._stopwatch.note_step()
-
-    def _reduce(self) -> None:
-        if hasattr(self.plain, "found_inf"):
-            self.reducer.note_scale(getattr(self.plain, "grad_scale", None))
-        if self.skips_synchronize:
-            self.reducer.settle()
-        else:
+    def _prepare(self, is_skipped: bool = False) -> None:
+        if not self.skips_synchronize:
             self.synchronize()
-        self.reducer.forget_dropped()
-        if not updates.is_told_to_skip(self.plain):
-            self.reducer.check_finite()
+        with self.reducer.exclusive():
+            self.reducer.before_step(lambda: is_skipped or extensions.is_skipped(self.plain))
 
-    def _step_with_adasum(self, update: Callable[[Callable[[], None]], Any]) -> Any:
-        job = current.job()
-        comm = self.method.comm_in(job)
-        self.synchronize()
+    def _update(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def evaluate() -> Any:
+            if evaluated:
+                return evaluated.pop()
+            loss = closure()
+            self._prepare()
+            return loss
 
-        def check() -> None:
-            if comm and job.settings.nan_check:
-                overflowed = found_inf or updates.is_told_to_skip(self.plain)
-                gradients = [] if overflowed else self.reducer.gradients
-                nan_check.raise_if_any_own_is_not_finite(self.reducer.label, gradients, comm)
-
-        with self._combining(comm), updates.unscaling(self.plain) as is_finite:
-            found_inf = not is_finite
-            return update(check) if is_finite else check()
-
-    def _combining(self, comm: Communicator | None) -> contextlib.AbstractContextManager[None]:
-        if comm is None or comm.size == 1:
-            return contextlib.nullcontext()
-        options = reduce_ops.options_for(reduce_ops.Adasum, 1, 1, False, comm)
-        return updates.combining(
-            self.reducer, options, self.method.compressor or Compression.none, comm
-        )
+        # Where possible the optimizer calls the closure: it may move the weights beforehand.
+        evaluated: list[Any] = []
+        if not callable(closure):
+            self._prepare()
+        elif self.reducer.rounds and self.reducer.rounds.may_hold:
+            with torch.enable_grad():
+                evaluated.append(evaluate())
+        if self.reducer.rounds and self.reducer.rounds.policy.holds:
+            return evaluated.pop() if evaluated else None
+        if callable(closure):
+            return self.plain.step(evaluate, *args, **kwargs)
+        leading = (closure,) if args or closure is not None else ()
+        return self.plain.step(*leading, *args, **kwargs)

@@ -13,6 +13,7 @@ from perseus._core import Adasum, Kind
 from perseus.errors import BadCallError
 from perseus.job.communicators import Communicator
 from perseus.torch import cuda
+from perseus.torch.compat import names
 from perseus.torch.ops import handles, tensors
 from perseus.torch.ops.handles import BAD_ARGUMENT, Handle, core_name, refuse
 from perseus.torch.ops.options import ReduceOptions
@@ -204,9 +205,9 @@ def sparse_sum(
     def start(collector: Communicator) -> list[Handle]:
         if not (torch.is_tensor(tensor) and tensor.is_sparse):
             raise ValueError("expected a sparse COO tensor")
-        values = tensor.detach()._values()
+        values = names.values(tensor.detach())
         # The first is empty, and only has the ranks compare their shapes.
-        parts = values.new_empty((0, *tensor.shape)), tensor._indices().t(), values
+        parts = values.new_empty((0, *tensor.shape)), names.indices(tensor).t(), values
         return [allgather(part, None, collector, skips_joined=True)[0] for part in parts]
 
     handle = handles.group(Kind.ALLGATHER, name, start, comm)

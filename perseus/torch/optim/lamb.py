@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from perseus.torch.compat import names
+
 Tensors = list[torch.Tensor]
 
 
@@ -22,7 +24,7 @@ class LAMB(torch.optim.Optimizer):
             larger. `.grad` is left as it is. None or 0 turns that off.
     """
 
-    # For a sharded optimizer: adds up what the ranks have found for their stretches.
+    # For a sharded optimizer: adds up what the ranks have found for their shards.
     _sum_over_shards: Callable[[torch.Tensor], torch.Tensor] | None = None
 
     def __init__(
@@ -92,7 +94,7 @@ class LAMB(torch.optim.Optimizer):
                 yield group, parameters, [each.grad for each in parameters]  # type: ignore[misc]
 
     def _norms(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        norms = torch.stack(torch._foreach_norm(list(tensors)))
+        norms = torch.stack(names.foreach_norm(list(tensors)))
         norms = norms.to(torch.promote_types(norms.dtype, torch.float32))
         return self._sum_over_shards(norms.square()).sqrt() if self._sum_over_shards else norms
 
@@ -111,25 +113,25 @@ class LAMB(torch.optim.Optimizer):
             state["step"] += 1
         means, squares = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
         if share is not None and (factor := float(share)) != 1:
-            grads = list(torch._foreach_mul(grads, factor))
+            grads = list(names.foreach_mul(grads, factor))
         if decay and not group["adam_w_mode"]:
-            grads = list(torch._foreach_add(grads, parameters, alpha=decay))
-        torch._foreach_mul_(means, beta1)
-        torch._foreach_add_(means, grads, alpha=1 - beta1 if group["grad_averaging"] else 1)
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, grads, grads, 1 - beta2)
+            grads = list(names.foreach_add(grads, parameters, alpha=decay))
+        names.foreach_mul_(means, beta1)
+        names.foreach_add_(means, grads, alpha=1 - beta1 if group["grad_averaging"] else 1)
+        names.foreach_mul_(squares, beta2)
+        names.foreach_addcmul_(squares, grads, grads, 1 - beta2)
         del grads
 
-        spreads = torch._foreach_div(squares, [1 - beta2 ** state["step"] for state in states])
-        torch._foreach_sqrt_(spreads)
-        torch._foreach_add_(spreads, group["eps"])
-        torch._foreach_mul_(spreads, [1 - beta1 ** state["step"] for state in states])
-        updates = torch._foreach_div(means, spreads)
+        spreads = names.foreach_div(squares, [1 - beta2 ** state["step"] for state in states])
+        names.foreach_sqrt_(spreads)
+        names.foreach_add_(spreads, group["eps"])
+        names.foreach_mul_(spreads, [1 - beta1 ** state["step"] for state in states])
+        updates = names.foreach_div(means, spreads)
         del spreads
         if decay and group["adam_w_mode"]:
-            torch._foreach_add_(updates, parameters, alpha=decay)
+            names.foreach_add_(updates, parameters, alpha=decay)
 
         of_weights, of_updates = self._norms([*parameters, *updates]).chunk(2)
         trust = torch.where((of_weights > 0) & (of_updates > 0), of_weights / of_updates, 1.0)
-        torch._foreach_mul_(updates, (trust * -float(group["lr"])).tolist())
-        torch._foreach_add_(parameters, updates)
+        names.foreach_mul_(updates, (trust * -float(group["lr"])).tolist())
+        names.foreach_add_(parameters, updates)

@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
-from torch.utils.hooks import unserializable_hook
+from torch.nn.parameter import is_lazy
 
-from perseus.job.communicators import Communicator
-from perseus.torch.gradients import loss_scale
-from perseus.torch.horovod.wrapping import parameters_of, wrapping_of
+from perseus.torch.compat import autograd, grad_access
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM
-from perseus.torch.optim.scales import Scales, running_pass
+from perseus.torch.optim import extensions, grad_scaling
+from perseus.torch.optim.extensions import OptimizerExtension, Order, parameters_of
+from perseus.torch.optim.scales import Scales
+from perseus.torch.reducer.gradient import are_zero, elements
+from perseus.torch.reducer.step_state import Context
 
 Tensor = torch.Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
 
 
-class Masters:
+class Masters(OptimizerExtension):
+    order = Order.MASTER_WEIGHTS
+
     def __init__(self, plain: Any, scales: Scales) -> None:
         # Made at a parameter's first use. By then all ranks have the same 16-bit weights.
         self.weights: dict[Tensor, Tensor] = {}
         self.scales = scales
         self._plain = plain
         self._own_scale = 1.0  # by which `scale_loss` has multiplied the present gradients
-        self._losses: dict[tuple[Scales, int], None] = {}  # of this step, until `overflows` looks
+        self._losses: dict[tuple[Scales, int], None] = {}  # of this step, until it is inspected
         self._has_overflowed = False
-        self._widened: list[Tensor] = []
+        self._widened: list[Tensor] | None = None
         self._has_seen_scaler = False
+
+    def state(self) -> list[MutableMapping[Tensor, Any]]:
+        return [self.weights]
 
     def like(self, parameter: Tensor) -> Tensor:
         """It has a master's shape, type and device, and no memory."""
@@ -65,25 +73,27 @@ class Masters:
     def watch_parameters(self) -> None:
         """The loss may have been scaled through another optimizer."""
         before_addition = weakref.WeakMethod(self._before_addition)
-        hook = unserializable_hook(lambda _: (before_addition() or type(None))())
-        for parameter in parameters_of(self._plain):
-            trainable, parameter.requires_grad = parameter.requires_grad, True
-            parameter.register_hook(hook)
-            parameter.requires_grad = trainable
+        for parameter in (each for each in parameters_of(self._plain) if not is_lazy(each)):
+            autograd.ParameterHooks(parameter, lambda _: (before_addition() or type(None))())
+        autograd.install()
 
     def _before_addition(self) -> None:
-        scaled = running_pass()
-        scale = scaled.scale if scaled else 1.0
-        for grad in self._grads() if scale != self._own_scale else ():
-            grad.detach().mul_(scale / self._own_scale)
-        self._own_scale, self._has_overflowed = scale, False
-        if scaled:
-            self._losses[scaled.scales, scaled.loss_id] = None
-
-    def agree_on_scale(self, name: str, comm: Communicator | None) -> None:
-        """A rank that has made no backward pass has got the others' scaled gradients."""
-        if comm is None or comm.size == 1:
+        backward = autograd.current()
+        if not (backward and backward.accumulates):
             return
+        scale = backward.loss_scale if backward.scaled_by else 1.0
+        if scale != self._own_scale and not are_zero(
+            map(grad_access.get, parameters_of(self._plain))
+        ):
+            for grad in self._grads():
+                grad.detach().mul_(scale / self._own_scale)
+        self._own_scale, self._has_overflowed = scale, False
+        if backward.scaled_by:
+            self._losses[backward.scaled_by] = None
+
+    def after_reduction(self, context: Context) -> None:
+        """A rank that has made no backward pass has got the others' scaled gradients."""
+        name, comm = f"{context.label}.scale", context.comm
         uses = [(self.scales, each) in self._losses for each in range(len(self.scales))]
         told = torch.tensor(
             [self._own_scale * bool(self._losses), *uses], dtype=torch.float64, device="cpu"
@@ -95,14 +105,10 @@ class Masters:
             {(self.scales, each): None for each, is_used in enumerate(uses) if is_used}
         )
 
-    def finish_reducing(self) -> None:
-        if (wrapping := wrapping_of(self._plain)) and not self._widened:
-            wrapping.synchronize()
-
-    def overflows(self) -> bool:
+    def skips_update(self) -> bool:
         """Once gradients are reduced, so that all ranks find the same."""
         if self._losses:
-            grads = [each._values() if each.is_sparse else each for each in self._grads()]
+            grads = [elements(each) for each in self._grads()]
             ends = [end.float() for each in grads if each.numel() for end in torch.aminmax(each)]
             self._has_overflowed = (
                 bool(ends)
@@ -115,13 +121,21 @@ class Masters:
         return self._has_overflowed
 
     def widen(self) -> None:
+        """For a program that clips with no GradScaler."""
+        if self._widened is None:
+            extensions.of(self._plain).before_inspection(None)
+            with extensions.of(self._plain).unscaling():
+                pass
+
+    @contextlib.contextmanager
+    def unscaling(self) -> Iterator[None]:
         """Makes the model's own gradients FP32, in which they can be unscaled and clipped."""
-        self.finish_reducing()
-        wrapping = wrapping_of(self._plain)
-        self.overflows()
+        self.skips_update()
+        self._widened = self._widened or []
+        is_distributed = extensions.of(self._plain).has(Order.DISTRIBUTION)
         for parameter in parameters_of(self._plain):
             if parameter.grad is not None and parameter.grad.dtype in HALVES:
-                if not wrapping:  # it may be DDP's view into a bucket, which must stay as it is
+                if not is_distributed:  # it may be DDP's view into a bucket, which must stay
                     parameter.grad = parameter.grad.detach()
                 parameter.grad.data = parameter.grad.data.float()
                 self._widened.append(parameter)
@@ -129,17 +143,20 @@ class Masters:
             for grad in self._grads():
                 grad.detach().div_(self._own_scale)
             self._own_scale = 1.0
+        yield
 
-    def narrow(self) -> None:
-        while self._widened:
-            parameter = self._widened.pop()
-            if parameter.grad is not None:
-                parameter.grad.data = parameter.grad.data.to(parameter.dtype)
+    def _narrow(self) -> None:
+        widened, self._widened = self._widened, None
+        for parameter in widened or ():
+            if (grad := grad_access.get(parameter)) is not None:
+                grad.data = grad.data.to(parameter.dtype)
+
+    after_update = after_step = _narrow
 
     def before_forward(self) -> None:
         if torch.is_grad_enabled():
-            self.narrow()
-            loss_scale.steer_grad_scaler(self._steer)
+            self._narrow()
+            grad_scaling.steer(self._steer)
 
     def _steer(self, scaler: Any) -> None:
         self._has_seen_scaler |= scaler.is_enabled()
@@ -152,7 +169,7 @@ class Masters:
             warnings.warn(
                 "the loss of an FP16 model is not scaled, so small gradients vanish: use a "
                 "GradScaler, or optimizer.scale_loss(loss).backward()",
-                stacklevel=6,
+                stacklevel=8,
             )
         divisor = self._own_scale * (1.0 if grad_scale is None else float(grad_scale))
 

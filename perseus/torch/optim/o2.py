@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from perseus.torch.gradients import loss_scale as scaling
-from perseus.torch.horovod.wrapping import parameters_of, wrapping_of
+from perseus.torch.compat import dynamo, names
+from perseus.torch.optim import extensions, grad_scaling
+from perseus.torch.optim.extensions import parameters_of
 from perseus.torch.optim.masters import HALVES, Masters
 from perseus.torch.optim.scales import DYNAMIC, Scales
 from perseus.torch.optim.substitution import Substitution
@@ -54,7 +55,7 @@ def mixed_precision(
         raise ValueError(
             "LBFGS runs the model in the middle of its update, so it cannot have masters"
         )
-    if (wrapping := wrapping_of(optimizer)) and wrapping.method.adasum:
+    if any(each.combines_updates for each in extensions.of(optimizer)):
         raise ValueError(
             "op=Adasum combines changes of the weights, which would bypass the masters"
         )
@@ -63,16 +64,10 @@ def mixed_precision(
     if substitution.masters:
         raise ValueError("this optimizer has master weights already")
 
-    masters = substitution.masters = Masters(substitution.plain, scales)
-    vars(optimizer).update(
-        scale_loss=scales.scale_loss,
-        _agree_on_scale=masters.agree_on_scale,
-        _finish_reducing=masters.finish_reducing,
-        _widen_gradients=masters.widen,
-        _overflows=masters.overflows,
-        _step_supports_amp_scaling=True,  # so GradScaler leaves the unscaling to the step
-    )
-    scaling.watch_grad_scaler()
+    masters = Masters(substitution.plain, scales)
+    extensions.add(substitution.plain, masters)
+    vars(optimizer).update({"scale_loss": scales.scale_loss, names.HANDLES_SCALING: True})
+    grad_scaling.install()
     if model not in _masters_of:
         _cast_model(model, dtype, keep_batchnorm_fp32)
         model.register_forward_pre_hook(functools.partial(_before_forward, dtype), with_kwargs=True)
@@ -89,7 +84,7 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     Their gradients are FP32, and are the model's own. A sharded optimizer has no whole masters, and
     gives the model's parameters.
     """
-    substitution = getattr(optimizer, "_substitution", None)
+    substitution = extensions.of(optimizer).find(Substitution)
     parameters = parameters_of(optimizer)
     if substitution is None or substitution.masters is None:
         return iter(parameters)
@@ -106,7 +101,7 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
 
 def _cast_model(model: nn.Module, dtype: torch.dtype, keeps_batchnorm: bool) -> None:
     for module in model.modules():
-        if keeps_batchnorm and isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if keeps_batchnorm and isinstance(module, names.BatchNorm):
             continue
         for name, tensor in (*module.named_parameters("", False), *module.named_buffers("", False)):
             # Rotary embeddings multiply their frequencies by positions, and so their errors too.
@@ -148,7 +143,7 @@ def _before_forward(dtype: torch.dtype, model: nn.Module, args: Any, kwargs: Any
     return _cast((args, kwargs), (torch.float32,), dtype)
 
 
-@torch._disable_dynamo
+@dynamo.untraced
 def _tell_masters(model: nn.Module) -> None:
     for masters in _masters_of.get(model, ()):
         masters.before_forward()

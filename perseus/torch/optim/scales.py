@@ -2,46 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from perseus.torch.gradients import loss_scale
+from perseus.torch.compat import grad_scaler
+from perseus.torch.reducer import loss_scale
 
 DYNAMIC = "dynamic"
 
 _FIRST_SCALE = 2.0**16
 _STEPS_TO_GROW = 2000
-
-
-@dataclasses.dataclass(eq=False)
-class ScaledPass:
-    """Only autograd holds it, as a callback, so it also dies when the pass raises."""
-
-    scales: Scales
-    loss_id: int
-    scale: float
-
-    def begin(self) -> None:
-        global _running
-        _running = weakref.ref(self)
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(self)
-
-    def __call__(self) -> None:
-        global _running
-        _running = None
-
-
-_running: weakref.ref[ScaledPass] | None = None
-
-
-def running_pass() -> ScaledPass | None:
-    return _running() if _running else None
 
 
 class Scales:
@@ -77,9 +50,7 @@ class Scales:
         """For a loop with no GradScaler. `step()` undoes it, and skips a step that overflows."""
         scale = self.of(loss_id)
         scaled = loss.float() * scale
-        if scaled.requires_grad:
-            scaled.register_hook(lambda _: ScaledPass(self, loss_id, scale).begin())
-            loss_scale.mark(scaled, lambda: scale)
+        loss_scale.mark(scaled, lambda: scale, (self, loss_id))
         return scaled
 
     def note_step(self, loss_id: int, has_overflowed: bool) -> None:
@@ -91,10 +62,7 @@ class Scales:
 
     def bound(self, scaler: Any) -> None:
         """Holds a GradScaler, which goes on adapting by itself, to the same limits."""
-        if getattr(scaler, "_scale", None) is not None:
-            scaler._scale.clamp_(self._least, self._most)
-        elif scaler.is_enabled():
-            scaler._init_scale = self._bounded(scaler._init_scale)
+        grad_scaler.bound(scaler, self._least, self._most)
 
     def state_dict(self) -> list[tuple[float, int]]:
         return list(zip(self._values, self._good_steps))

@@ -1,4 +1,4 @@
-"""An optimizer's state as stretches. State that is loaded stays whole until the next step."""
+"""An optimizer's state as shards. State that is loaded stays whole until the next step."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ import torch
 
 from perseus.job import current
 from perseus.job.communicators import Communicator
-from perseus.torch.gradients import Reducer
-from perseus.torch.horovod.wrapping import parameters_of
-from perseus.torch.ops import collectives, objects, tensors
-from perseus.torch.ops import shards as stretches
+from perseus.torch.ops import collectives, objects, shards, tensors
 from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.optim.extensions import parameters_of
+from perseus.torch.reducer.reducer import Reducer
 
 # These are of the whole parameter, which their shape cannot tell if that is a scalar too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
@@ -29,12 +28,12 @@ def _in_order_of(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().to_dense()
     if tensor.stride() != parameter.stride():
         tensor = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
-    return stretches.flat(tensor)
+    return shards.flat(tensor)
 
 
 class Shards:
-    def __init__(self, reducer: Reducer) -> None:
-        self.reducer = reducer
+    def __init__(self, reducer: Reducer, label: str) -> None:
+        self.reducer, self._label = reducer, label
         self._place: tuple[int, int] | None = None  # the rank and the size that it is cut for
         self._job: Callable[[], Any] = lambda: None  # in which that was
         self._compared: list[int] = []
@@ -52,7 +51,7 @@ class Shards:
 
     def _comm(self) -> Communicator | None:
         """None for a rank that is alone."""
-        comm = self.reducer.method.comm_in(current.job())
+        comm = self.reducer.config.comm_in(current.job())
         comm = comm if comm and comm.size > 1 else None
         if self._place and self._place != (comm and (comm.index, comm.size)):
             raise RuntimeError(
@@ -71,7 +70,7 @@ class Shards:
         if self._compared != list(map(id, parameters)) or self._job() is not current.job():
             self._compare(parameters, comm)
         for parameter in () if self._place else parameters:
-            own = stretches.of_rank(parameter.numel(), comm)
+            own = shards.of_rank(parameter.numel(), comm)
             state = plain.state.get(parameter, {})
             if state:  # in a new dict, as a state_dict() shares the old one
                 plain.state[parameter] = {
@@ -85,8 +84,8 @@ class Shards:
         self._place, self._job = (comm.index, comm.size), weakref.ref(current.job())
 
     def _compare(self, parameters: Sequence[torch.Tensor], comm: Communicator) -> None:
-        """The gradients are matched by name, and the stretches by position."""
-        name = f"{self.reducer.label}.shards"
+        """The gradients are matched by name, and the shards by position."""
+        name = f"{self._label}.shards"
         names = {id(gradient.parameter): gradient.name for gradient in self.reducer.gradients}
         with objects.refusing_comparison(name, comm):
             require_shardable(parameters)
@@ -100,27 +99,27 @@ class Shards:
         self._compared = list(map(id, parameters))
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        name = f"{self.reducer.label}.norms"
+        name = f"{self._label}.norms"
         return collectives.allreduce(tensor, name, _SUM, wait=True, comm=self._comm()).result()  # type: ignore[no-any-return]
 
     def own(self, parameter: torch.Tensor) -> torch.Tensor:
         comm = self._comm()
         if comm is None:
             return parameter.detach()
-        return stretches.flat(parameter)[stretches.of_rank(parameter.numel(), comm)]
+        return shards.flat(parameter)[shards.of_rank(parameter.numel(), comm)]
 
     def of(self, parameter: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """This rank's stretch of it, and of its gradient."""
+        """This rank's shard of it, and of its gradient."""
         comm = self._comm()
         if comm is None:
             return parameter.detach(), parameter.grad
-        own = stretches.of_rank(parameter.numel(), comm)
-        return stretches.flat(parameter)[own], _in_order_of(parameter, parameter.grad)[own]
+        own = shards.of_rank(parameter.numel(), comm)
+        return shards.flat(parameter)[own], _in_order_of(parameter, parameter.grad)[own]
 
     def gather(self, updated: Sequence[torch.Tensor]) -> None:
         if comm := self._comm():
-            flats = list(map(stretches.flat, updated))
-            stretches.gather(flats, f"{self.reducer.label}.parameters after the step", comm)
+            flats = list(map(shards.flat, updated))
+            shards.gather(flats, f"{self._label}.parameters after the step", comm)
 
     def make_whole(
         self,
@@ -131,17 +130,17 @@ class Shards:
         """The parts of a state_dict, on the host. A GPU holds only one parameter's at a time."""
         comm = self._comm()
         assert comm
-        name = f"{self.reducer.label}.state_dict(), which all ranks of a ShardedOptimizer must call"
+        name = f"{self._label}.state_dict(), which all ranks of a ShardedOptimizer must call"
         for number, parameter in parameters.items():
             places = [(masters, number)] if number in masters else []
             if number in states:
                 state = states[number] = dict(states[number])
                 places += [(state, key) for key in sorted(state) if is_by_element(key, state[key])]  # type: ignore[misc]
             wholes = [torch.empty_like(parameter, dtype=owner[key].dtype) for owner, key in places]
-            flats = list(map(stretches.flat, wholes))
+            flats = list(map(shards.flat, wholes))
             for each, (owner, key) in zip(flats, places):
-                each[stretches.of_rank(len(each), comm)] = owner[key]
-            stretches.gather(flats, name, comm)
+                each[shards.of_rank(len(each), comm)] = owner[key]
+            shards.gather(flats, name, comm)
             for whole, (owner, key) in zip(wholes, places):
                 owner[key] = whole.cpu()
 
@@ -149,7 +148,7 @@ class Shards:
 def require_shardable(parameters: Sequence[torch.Tensor]) -> None:
     for parameter in parameters:
         tensors.require_dense(parameter)
-        if not stretches.has_no_gaps(parameter):
+        if not shards.has_no_gaps(parameter):
             raise ValueError(
                 f"a parameter of shape {list(parameter.shape)} has gaps in its memory, and cannot "
                 "be sharded: make it contiguous"

@@ -1,4 +1,4 @@
-"""Has an optimizer update stand-ins for its parameters: their stretches, FP32 masters, or both.
+"""Has an optimizer update stand-ins for its parameters: their shards, FP32 masters, or both.
 
 Its `param_groups` and `state` name the stand-ins only during the update. To schedulers, GradScaler
 and the reduction of gradients it is an optimizer of the model's own parameters. Its methods are
@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from perseus.torch.gradients import fusing, updates
-from perseus.torch.horovod.wrapping import parameters_of
+from perseus.torch.compat import dynamo, grad_access
+from perseus.torch.optim import extensions
+from perseus.torch.optim.extensions import OptimizerExtension, Order, parameters_of
 from perseus.torch.optim.masters import Masters
 from perseus.torch.optim.shards import Shards, is_by_element
 
@@ -26,17 +27,15 @@ _O2_KEY = "mixed_precision"
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
-class Substitution:
+class Substitution(OptimizerExtension):
+    order = Order.SUBSTITUTION
+
     @classmethod
     def of(cls, optimizer: Any) -> Substitution:
-        plain = optimizer._wrapping.plain if hasattr(optimizer, "_wrapping") else optimizer
-        if "_substitution" not in vars(plain):
-            plain._substitution = cls(plain)
-        return plain._substitution  # type: ignore[no-any-return]
+        return extensions.of(optimizer).find(cls) or cls(extensions.plain_of(optimizer))
 
     def __init__(self, plain: Any) -> None:
         self.shards: Shards | None = None
-        self.masters: Masters | None = None
         self.plain = plain
         self._stand_ins: dict[torch.Tensor, torch.Tensor] = {}  # by parameter
         self._undo = contextlib.ExitStack()
@@ -44,16 +43,11 @@ class Substitution:
         for name in ("step", "state_dict", "load_state_dict"):
             self._replace(name, getattr(self, f"_{name}"))
         plain.__reduce_ex__ = _refuse_pickling
-        # Hooks run inside those for all optimizers, by which Perseus follows a DDP model's steps.
-        self._before = plain.register_step_pre_hook(self._before_update).id
-        self._after = plain.register_step_post_hook(self._after_update).id
+        extensions.add(plain, self)
 
-    def _order_hooks(self) -> None:
-        """Only the choice of a fused update is to see the stand-ins, and no hook of the user's."""
-        before = self.plain._optimizer_step_pre_hooks
-        for key in (self._before, *(key for key, hook in before.items() if fusing.is_ours(hook))):
-            before.move_to_end(key)
-        self.plain._optimizer_step_post_hooks.move_to_end(self._after, last=False)
+    @property
+    def masters(self) -> Masters | None:
+        return extensions.of(self.plain).find(Masters)
 
     def _replace(self, name: str, ours: Callable[..., Any]) -> None:
         original = getattr(self.plain, name)
@@ -68,15 +62,15 @@ class Substitution:
     def _step(self, original: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self._order_hooks()
+        extensions.of(self.plain).make_innermost(self.plain)  # no other hook is to see stand-ins
         try:
-            original(*args, **kwargs)
+            dynamo.untraced(original)(*args, **kwargs)
         finally:
             self._depth = 0
             self._undo.close()
         return loss
 
-    def _before_update(self, *_: Any) -> None:
+    def before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._depth += 1
         if self._depth > 1:
             return
@@ -84,7 +78,7 @@ class Substitution:
         if shards:
             shards.cut(plain, masters.weights if masters else {})
         used = [each for each in parameters_of(plain) if each.grad is not None]
-        if masters and updates.is_told_to_skip(plain):
+        if masters and extensions.is_skipped(plain):
             used = []
         unscale = masters.end_step(getattr(plain, "grad_scale", None)) if masters else None
         stand_ins = {}
@@ -92,7 +86,7 @@ class Substitution:
             assert parameter.grad is not None
             own, grad = shards.of(parameter) if shards else (parameter.detach(), parameter.grad)
             stand_in = masters.stand_in(parameter, own) if masters else own
-            stand_in.grad = unscale(grad, stand_in) if unscale else grad
+            grad_access.put(stand_in, unscale(grad, stand_in) if unscale else grad)
             stand_ins[parameter] = stand_in
         self._undo.enter_context(self._standing_in(stand_ins))
         for name in _SCALER_ATTRIBUTES if masters else ():
@@ -100,7 +94,7 @@ class Substitution:
                 self._undo.callback(setattr, plain, name, vars(plain).pop(name))
         self._stand_ins = stand_ins
 
-    def _after_update(self, *_: Any) -> None:
+    def after_update(self) -> None:
         self._depth -= 1
         if self._depth:
             return
@@ -111,8 +105,6 @@ class Substitution:
             if stand_in.dtype is not parameter.dtype:
                 own = self.shards.own(parameter) if self.shards else parameter.detach()
                 own.copy_(stand_in)
-        if self.masters:
-            self.masters.narrow()
         if self.shards:
             self.shards.gather(list(stand_ins))
 
@@ -176,7 +168,7 @@ class Substitution:
             self.masters.load(weights, saved.get("scales"))
 
     def _require_shapes(self, packed: dict[str, Any]) -> None:
-        """A stretch of a tensor of another shape might still have the right length."""
+        """A shard of a tensor of another shape might still have the right length."""
         masters = packed.get(_O2_KEY, {}).get("weights", {})
         for number, parameter in self._numbered(packed).items():
             state = packed["state"].get(number, {}) if self.shards else {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,18 +13,13 @@ import torch.distributed as dist
 from perseus._core import Kind
 from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
+from perseus.torch.compat import distributed
 from perseus.torch.ddp import BACKEND
 from perseus.torch.ddp.backend import futures, operations
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
 from perseus.torch.ddp.backend.membership import Membership
-from perseus.torch.ddp.backend.work import (
-    Pending,
-    Several,
-    Work,
-    adapt_to_join,
-    keep_from_compiler,
-)
+from perseus.torch.ddp.backend.work import Pending, Several, Work
 from perseus.torch.ops import handles, rows
 from perseus.torch.ops.handles import BAD_ARGUMENT, Handle
 
@@ -63,7 +57,7 @@ class Group(_Base):  # type: ignore[misc]
 
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
-        adapt_to_join()
+        distributed.adapt_to_join(Work)
         self.membership = Membership(options)
         self._comm = self.membership.comm
         self._in_flight = InFlight()
@@ -243,10 +237,3 @@ class Group(_Base):  # type: ignore[misc]
 
     def setGroupDesc(self, description: str) -> None:
         self._group_desc = description
-
-
-def _is_entrance(name: str, member: Any) -> bool:
-    return inspect.isfunction(member) and name not in ("_run", "_work", "_allreduce_sparse")
-
-
-keep_from_compiler(Group, *(name for name, each in vars(Group).items() if _is_entrance(name, each)))

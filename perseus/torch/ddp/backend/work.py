@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,15 +10,13 @@ from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 
 from perseus.errors import HorovodInternalError
+from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import futures
 from perseus.torch.ddp.backend.futures import Future, Lineage
 
 _LONGEST_PAUSE = 0.001
-
-_Base: Any = dist._Work if hasattr(dist, "_Work") else dist.Work
 
 
 class Pending(Protocol):
@@ -38,13 +35,7 @@ def poll(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def keep_from_compiler(cls: type, *names: str) -> None:
-    """torch.compile would trace the methods that torch calls under a compiled function."""
-    for name in names:
-        setattr(cls, name, torch._disable_dynamo(getattr(cls, name)))
-
-
-class Work(_Base):  # type: ignore[misc]
+class Work(distributed.Work):  # type: ignore[misc]
     """`wait` blocks the host, also for tensors on a GPU."""
 
     def __init__(
@@ -140,23 +131,6 @@ class Work(_Base):  # type: ignore[misc]
         if self._error:
             raise self._error
         return self._outputs
-
-
-keep_from_compiler(Work, "wait", "is_completed", "get_future", "result", "_source_rank")
-
-
-@functools.cache
-def adapt_to_join() -> None:
-    """DDP's C++ half keeps one Work, to count the active ranks, and cannot read a Python one."""
-    internals: Any = torch._C._distributed_c10d
-    keep = internals.Reducer._set_forward_pass_work_handle
-
-    def keep_native(reducer: Any, work: Any, ignores_it: bool) -> None:
-        if isinstance(work, Work) and not ignores_it:
-            work = internals._create_work_from_future(work.get_future())
-        keep(reducer, work, ignores_it)
-
-    internals.Reducer._set_forward_pass_work_handle = torch._disable_dynamo(keep_native)
 
 
 class Several:

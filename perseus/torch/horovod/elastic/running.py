@@ -8,9 +8,9 @@ from typing import Any
 
 from perseus.errors import BadCallError, HorovodInternalError, HostsUpdatedInterrupt, MismatchError
 from perseus.job import current, elastic
-from perseus.torch.gradients import loss_scale
 from perseus.torch.horovod import basics
 from perseus.torch.horovod.elastic.base import State
+from perseus.torch.optim import grad_scaling
 
 _Function = Callable[..., Any]
 
@@ -31,7 +31,7 @@ def run_fn(func: _Function, reset: Callable[[], object]) -> _Function:
     def resilient(state: State, *args: Any, **kwargs: Any) -> Any:
         if not callable(getattr(state, "sync", None)):
             raise TypeError(f"the first argument must be a State, not {type(state).__name__}")
-        loss_scale.watch_grad_scaler()
+        grad_scaling.install()
         worker, has_reset = elastic.worker(), False
         if worker:
             worker.report(is_finished=False)
@@ -55,7 +55,7 @@ def run_fn(func: _Function, reset: Callable[[], object]) -> _Function:
                     worker.note_error(error)
                 current.job().engine.shutdown()  # so that nothing in flight writes to the state
                 state.restore()
-            loss_scale.abandon_steps()
+            grad_scaling.abandon_steps()
             reset()
             has_reset = True
         if worker:

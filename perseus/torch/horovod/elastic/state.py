@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from perseus.torch.gradients.leftovers import Leftovers
 from perseus.torch.horovod.elastic.base import ObjectState
 from perseus.torch.horovod.elastic.copies import copy_of
+from perseus.torch.horovod.elastic.residuals import Residuals
 from perseus.torch.horovod.elastic.sampler import ElasticSampler
 from perseus.torch.horovod.functions import (
     broadcast_object,
     broadcast_optimizer_state,
     broadcast_parameters,
 )
-from perseus.torch.horovod.wrapping import parameters_of
+from perseus.torch.optim import extensions
+from perseus.torch.optim.extensions import parameters_of
+from perseus.torch.optim.substitution import Substitution
 
 
 class StateHandler:
@@ -71,25 +73,25 @@ class ModelStateHandler(_StateDictHandler):
 
 
 def _shards_of(value: Any) -> Any:
-    return getattr(getattr(value, "_substitution", None), "shards", None)
+    return getattr(extensions.of(value).find(Substitution), "shards", None)
 
 
 class OptimizerStateHandler(_StateDictHandler):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
-        self._leftovers = Leftovers()
-        self._leftovers.save(self._reducer())
+        self._residuals = Residuals()
+        self._residuals.save(self._reducer())
 
     def _reducer(self) -> Any:
         return self.value._wrapping.reducer if hasattr(self.value, "_wrapping") else None
 
     def save(self) -> None:
         super().save()
-        self._leftovers.save(self._reducer())
+        self._residuals.save(self._reducer())
 
     def restore(self) -> None:
         super().restore()
-        self._leftovers.restore(self._reducer())
+        self._residuals.restore(self._reducer())
         for parameter in parameters_of(self.value):
             parameter.grad = None
 
@@ -97,7 +99,7 @@ class OptimizerStateHandler(_StateDictHandler):
         if (shards := _shards_of(self.value)) and shards.is_of_an_earlier_job:
             super().restore()  # what was saved is whole
         broadcast_optimizer_state(self.value, root_rank=0)
-        self._leftovers.sync(self._reducer())
+        self._residuals.sync(self._reducer())
 
 
 class SamplerStateHandler(_StateDictHandler):

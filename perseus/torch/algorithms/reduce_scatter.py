@@ -1,0 +1,121 @@
+"""For a sharded optimizer, each rank gets only its own shard of a large gradient.
+
+The rest of its `.grad` becomes zero, but for one element that holds the norm of the other ranks'
+shards. So the 2-norm is that of the whole gradient, and it is finite on all ranks or on none:
+clipping by norm and GradScaler work unchanged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from perseus._core import Compress
+from perseus.torch import cuda
+from perseus.torch.ops import collectives, shards
+from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
+from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.gradient import Gradient, is_finite
+from perseus.torch.reducer.step_state import Context
+
+# Below this, an operation of its own costs a tensor more than the bytes that it saves.
+_FEWEST_ELEMENTS = 1 << 16
+_SUM = ReduceOptions()
+
+
+class ReduceScatter(BucketAlgorithm):
+    is_fused = False
+
+    @classmethod
+    def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
+        """An allreduce in 16 bits moves no more bytes than this does in 32."""
+        job, config = context.job, context.config
+        if not (config.shards and config.average) or job.settings.carrying or job.settings.replays:
+            return False
+        where = config.bucket_options(job.settings, member.gpu is not None, Choice()).compress
+        is_inside_host = where == Compress.BETWEEN_HOSTS and len(job.placement.hosts) == 1
+        is_exact = member.dtype is torch.float64 or where == Compress.NOWHERE or is_inside_host
+        is_wide = member.dtype in (torch.float32, torch.float64)
+        return is_wide and is_exact and member.shape.numel() >= _FEWEST_ELEMENTS
+
+    def start(self, batch: Batch) -> None:
+        comm, source, target = (
+            self.context.comm,
+            *map(shards.flat, (*batch.sources, *batch.targets)),
+        )
+        batch.partial = self
+        batch.bad_sources = [0] if self.options.check_finite and not is_finite(source) else []
+        self.handle = self.channel.reducescatter(
+            self.options.for_type(self.dtype).core,
+            self.name,
+            source.shape,
+            source.data_ptr(),
+            target[shards.of_rank(len(source), comm)].data_ptr(),
+            shards.lengths(len(source), comm.size),
+            comm.index,
+            None if self.gpu is None else (self.gpu, [cuda.current_stream(self.gpu)]),
+            (source, target),
+            False,
+        )
+
+    def _flat(self, gradient: Gradient) -> torch.Tensor:
+        grad, member = gradient.grad, self.members[0]
+        if grad is None:
+            return member.empty(member.dtype).zero_().view(-1)
+        if grad.stride() != member.strides:
+            grad.data = member.empty(grad.dtype).copy_(grad.detach())
+        return shards.flat(grad)
+
+    def _parts(self, gradient: Gradient) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """This rank's shard, and what lies before and after it."""
+        flat = self._flat(gradient)
+        own = shards.of_rank(len(flat), self.context.comm)
+        return flat[own], [each for each in (flat[: own.start], flat[own.stop :]) if len(each)]
+
+    @classmethod
+    def end_round(cls, context: Context, batches: Sequence[Batch]) -> None:
+        comm, name = context.comm, f"{context.label}.norms of gradients"
+        parts = [_as_own(batch.partial)._parts(batch.members[0].gradient) for batch in batches]
+        own_squares = [torch.dot(own, own).double() for own, _ in parts]
+        squares = torch.zeros(len(batches), comm.size, dtype=torch.float64, device="cpu")
+        for device in {each.device for each in own_squares}:
+            rows = [row for row, each in enumerate(own_squares) if each.device == device]
+            squares[rows, comm.index] = torch.stack([own_squares[row] for row in rows]).cpu()
+        collectives.allreduce(squares, name, _SUM, in_place=True, wait=True, comm=comm)
+        for batch, (_, others), by_rank in zip(batches, parts, squares.tolist()):
+            total = sum(by_rank)
+            batch.bad_targets = [] if math.isfinite(total) else [0]
+            for each in others:
+                each.zero_()
+            del by_rank[comm.index]
+            others[0][0] = total if batch.bad_targets else math.sqrt(sum(by_rank))
+
+    def follow_edit(self, gradient: Gradient) -> torch.Tensor | None:
+        """Such as `p.grad = p.grad / n`."""
+        grad = gradient.grad
+        if grad is not gradient.result:
+            others = [] if grad is None or grad.is_sparse else self._parts(gradient)[1]
+            if not others or others[0][1:].any() or any(each.any() for each in others[1:]):
+                raise RuntimeError(
+                    f"the gradient of {gradient.name!r} was replaced when this rank had only its "
+                    "shard of it. With a ShardedOptimizer, call optimizer.synchronize() before that"
+                )
+        return grad
+
+    def reopen(self, gradient: Gradient) -> None:
+        own, others = self._parts(gradient)
+        own.mul_(self.context.comm.size)
+        for each in others:
+            each.zero_()
+
+    def gather(self, gradients: Sequence[Gradient]) -> None:
+        flats = [_as_own(each.partial)._flat(each) for each in gradients]
+        shards.gather(flats, f"{self.context.label}.gradients", self.context.comm)
+
+
+def _as_own(partial: object) -> ReduceScatter:
+    assert isinstance(partial, ReduceScatter)
+    return partial

@@ -1,0 +1,71 @@
+"""Gradients that travel one by one, after backward: sparse ones, and a user's compressed ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from perseus._core import ReduceOp
+from perseus.torch.ops import collectives, rows
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
+from perseus.torch.reducer.gradient import is_finite
+from perseus.torch.reducer.step_state import Context
+
+
+class Compressed(BucketAlgorithm):
+    is_fused = overlaps = False
+    _finish: Callable[[], torch.Tensor]
+
+    @classmethod
+    def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
+        return context.config.compressor is not None
+
+    def start(self, batch: Batch) -> None:
+        self._start(batch, batch.targets[0].detach().copy_(batch.sources[0].detach()))
+
+    def _start(self, batch: Batch, grad: torch.Tensor) -> None:
+        """It may overwrite `grad`."""
+        config, comm = self.context.config, self.context.comm
+        batch.bad_sources = self._unless_finite(grad)
+        sent, ctx = config.compressor.compress(grad) if config.compressor else (grad, None)
+        handle = collectives.allreduce(sent, self.name, config.exact_options(), True, comm=comm)
+        decompress = config.compressor.decompress if config.compressor else lambda each, _: each
+        self._finish = lambda: decompress(handle.result(), ctx)
+
+    def _result(self, batch: Batch) -> torch.Tensor:
+        result: torch.Tensor = vars(self).pop("_finish")()
+        batch.bad_targets = self._unless_finite(result)
+        return result
+
+    def finalize(self, batch: Batch) -> None:
+        batch.targets[0].detach().copy_(self._result(batch))
+
+    def _unless_finite(self, grad: torch.Tensor) -> list[int]:
+        return [0] if self.options.check_finite and not is_finite(grad) else []
+
+
+class Sparse(Compressed):
+    """Gathers every rank's rows. Coalescing then adds up those that several ranks have."""
+
+    is_sparse = True
+
+    @classmethod
+    def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
+        return True
+
+    def start(self, batch: Batch) -> None:
+        config, [member], [grad] = self.context.config, batch.members, batch.sources
+        if config.sparse_as_dense:
+            return self._start(batch, grad.detach().to_dense())
+        if config.op != ReduceOp.SUM:
+            name = member.gradient.name
+            raise ValueError(f"the sparse gradient of {name!r} can only be summed or averaged")
+        grad = grad.detach() if grad.sparse_dim() == 1 else grad.detach().to_dense().to_sparse(1)
+        batch.bad_sources = self._unless_finite(grad)
+        finish = rows.sparse_sum(grad.coalesce(), self.name, config.average, self.context.comm)
+        self._finish = lambda: finish().coalesce()
+
+    def finalize(self, batch: Batch) -> None:
+        result = self._result(batch)
+        batch.targets[0] = result if result.is_sparse else result.to_sparse(1)

@@ -1,0 +1,192 @@
+"""DDP's communication hook: each synchronised backward pass is one round."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from perseus import settings, strategy
+from perseus.job import current, summary
+from perseus.job.communicators import Communicator
+from perseus.job.of_group import GroupJob
+from perseus.settings import LogLevel
+from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
+from perseus.torch.compat import autograd, distributed, dynamo
+from perseus.torch.compat.distributed import DdpModel
+from perseus.torch.ddp import bucket_size, groups
+from perseus.torch.ddp.steps import Steps
+from perseus.torch.ddp.views import DdpBucket, Views
+from perseus.torch.ops import collectives, objects
+from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer.gradient import Gradient
+from perseus.torch.reducer.rounds import Rounds
+from perseus.torch.reducer.step_state import Context
+from perseus.torch.reducer.stragglers import Stopwatch
+from perseus.torch.reducer.vote import Flag
+
+_Future = Any  # of a tensor
+
+_SUM = ReduceOptions()
+_model_counts: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
+
+
+def say_why_not(reason: str, speaks: bool) -> None:
+    level = settings.read_or_none(strategy.environment(), "log_level")
+    if speaks:
+        line = f"perseus: DDP reduces this model's gradients without Perseus, because {reason}"
+        summary.say(settings.Settings(log_level=level or LogLevel.TRACE), line, LogLevel.WARNING)
+
+
+class _NcclWatch:
+    """Whether GPU buckets may leave during backward.
+
+    Two NCCLs deadlock if the ranks launch on them in different orders, and a bucket is launched
+    when the ranks agree, whatever torch does meanwhile. So a pass must have shown that it is quiet.
+    """
+
+    def __init__(self) -> None:
+        self._calls: list[int] = []
+        self._has_been_quiet = self._has_been_busy = False
+
+    def begin_pass(self) -> None:
+        self._calls = distributed.count_nccl_calls()
+
+    def end_pass(self, bucket_count: int) -> None:
+        self._has_been_busy |= distributed.count_nccl_calls() != self._calls
+        self._has_been_quiet |= bucket_count > 1
+
+    @property
+    def is_quiet(self) -> bool:
+        # Torch does not count sends and receives, which mostly come with more groups.
+        is_alone = GroupJob.running == 1 and current.running() is None and len(self._calls) <= 1
+        was_quiet = self._has_been_quiet and not self._has_been_busy
+        return was_quiet and is_alone and distributed.count_nccl_calls() == self._calls
+
+
+class Hook:
+    """DDP's C++ half holds this where no collection sees it, so it must not hold the model."""
+
+    def __init__(self, ddp: Any, starts_job: bool) -> None:
+        self._ddp, model = weakref.ref(ddp), DdpModel(ddp)
+        names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}
+        gradients = [Gradient(names[id(each)], each) for each in model.parameters()]
+        job = groups.comm_of(ddp.process_group, ddp.device)[0] if starts_job else None
+        self._steps = Steps(
+            gradients, job.settings if job else settings.read(strategy.environment())
+        )
+        weakref.finalize(ddp, self._steps.release).atexit = False
+        self._reducer, self._views = self._steps.reducer, Views(gradients)
+        self._group: Callable[[], Any] = lambda: None
+        self._stopwatch, self._nccl = Stopwatch(), _NcclWatch()
+        self._waiting: collections.deque[tuple[DdpBucket, _Future]] = collections.deque()
+        self._stands_in = False
+        self._other_hook: Callable[[Any], _Future] | None = None
+        if job:
+            self._connect(ddp)
+        spans_hosts = job is not None and len(job.placement.hosts) > 1
+        self._has_shrunk_buckets = spans_hosts and bucket_size.shrink(ddp)
+        model.set_hook(self, dynamo.untraced(Hook._take))
+
+    def give_way_to(self, hook: Callable[[Any], _Future]) -> bool:
+        """Returns whether this passes the buckets on, as DDP takes one hook for good."""
+        ddp: Any = self._ddp()
+        say_why_not("it has a communication hook", ddp.process_group.rank() == 0)
+        self._other_hook, model = hook, DdpModel(ddp)
+        self._views.forget_buckets()
+        self._steps.release()
+        self._reducer.disconnect()
+        is_renewed = self._has_shrunk_buckets and not model.has_run
+        if is_renewed:  # a hook of the user's sees the buckets that it would without Perseus
+            model.renew_buckets(ddp.bucket_bytes_cap)
+        return not is_renewed
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        self._stands_in = True
+        try:
+            yield
+        finally:
+            self._stands_in = False
+            self._views.forget_buckets()
+
+    def _connect(self, ddp: Any) -> None:
+        """All ranks of the model's group call this together."""
+        job, comm = groups.comm_of(ddp.process_group, ddp.device)
+        _model_counts[comm] = _model_counts.get(comm, 0) + 1
+        label, gradients = f"DDP model {_model_counts[comm]}", self._reducer.gradients
+        # DDP matches parameters by position, so their names may differ among ranks.
+        own = None if comm.index else [gradient.name for gradient in gradients]
+        names = objects.allgather_object(own, f"{label}.names", comm)[comm.ranks[0]]
+        for gradient, name in zip(gradients, names):
+            gradient.name = name
+        self._group = weakref.ref(ddp.process_group)
+        self._reducer.connect(job, comm, label, None)
+
+    def _take(self, bucket: Any) -> _Future:
+        """DDP calls this for each bucket in turn."""
+        if self._other_hook:
+            return self._other_hook(bucket)
+        with self._reducer.exclusive():
+            if bucket.index() == 0:
+                self._begin_pass()
+            rounds, taken = self._reducer.rounds, self._views.point_at(bucket)
+            assert rounds
+            self._waiting.append((taken, future := torch.futures.Future()))  # type: ignore[var-annotated]
+            may_send = rounds.gpu is None or self._nccl.is_quiet
+            self._reducer.mark_ready(taken.gradients, () if may_send else None)
+        if bucket.is_last():
+            # Just before DDP waits for the futures: other ranks may need the rest of this pass.
+            ddp, end = self._ddp(), functools.partial(self._end_pass, rounds)
+            waits_at_once = self._stands_in or ddp is None or DdpModel(ddp).is_static_start
+            end() if waits_at_once else autograd.queue_callback(end)
+        return future
+
+    def _begin_pass(self) -> None:
+        ddp: Any = self._ddp()  # a pass keeps working after its model has been dropped
+        if not self._reducer.rounds or (ddp is not None and ddp.process_group is not self._group()):
+            self._connect(ddp)
+        rounds = self._reducer.rounds
+        assert rounds
+        if self._waiting:  # of a pass that has raised
+            self._waiting.clear()
+            self._views.end_pass()
+        if ddp is not None:
+            groups.follow_timeout(ddp.process_group, ddp.device, rounds.context.comm)
+        is_under_join = ddp is not None and DdpModel(ddp).is_under_join
+        self._steps.begin_round(rounds, self._stands_in, is_under_join)
+        if rounds.gpu is not None:
+            self._nccl.begin_pass()
+        self._reducer.begin_pass()
+
+    @dynamo.untraced
+    def _end_pass(self, rounds: Rounds) -> None:
+        ddp: Any = self._ddp()
+        if rounds.gpu is not None:
+            self._nccl.end_pass(len(self._waiting))
+        if self._views.were_rearranged:
+            self._views.were_rearranged = False
+            rounds.flags.add(Flag.REORDERS)
+        try:
+            with self._reducer.exclusive():
+                self._reducer.end_pass()
+                results = [each.result() for each, _ in self._waiting]
+                if ddp is not None and DdpModel(ddp).averages_over_active:
+                    self._average_over_active_ranks(results, rounds.context)
+                self._steps.end_round(ddp, rounds)
+        finally:
+            self._views.end_pass()
+        self._stopwatch.note_step(rounds.context)
+        for result in results:
+            self._waiting.popleft()[1].set_result(result)
+
+    def _average_over_active_ranks(self, results: list[torch.Tensor], context: Context) -> None:
+        active, comm = torch.tensor([int(not self._stands_in)], device="cpu"), context.comm
+        collectives.allreduce(active, f"{context.label}.active ranks", _SUM, True, True, comm)
+        for result in results if int(active) < comm.size else ():
+            result.mul_(comm.size / int(active))

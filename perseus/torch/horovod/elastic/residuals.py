@@ -1,0 +1,72 @@
+"""An optimizer's residuals, as a part of an elastic job's state.
+
+Each rank has its own. A lost rank's share is lost with it, so the others' count for more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from perseus.job import current
+from perseus.torch.ops import objects
+from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.residual import Amount, Residual
+
+
+def _residuals(reducer: Reducer) -> Iterator[tuple[tuple[str, str], Residual]]:
+    for gradient in reducer.gradients:
+        yield (gradient.name, "held"), gradient.held
+        yield (gradient.name, "unsent"), gradient.residual
+
+
+def _copy(amount: Amount) -> Amount:
+    return Amount(amount.tensor.clone(), amount.loss_scale)
+
+
+class Residuals:
+    """A plain optimizer has no reducer, and none."""
+
+    def __init__(self) -> None:
+        self._progress = 0, 0
+        self._amounts: dict[tuple[str, str], Amount] = {}
+        self._has_share = self._had_share = False  # it may be of zeros; a newcomer has none
+
+    def save(self, reducer: Reducer | None) -> None:
+        self._had_share = self._has_share
+        if reducer:
+            self._progress = reducer.step.updates, reducer.step.held_steps
+            self._amounts = {
+                key: _copy(each.kept) for key, each in _residuals(reducer) if each.kept
+            }
+
+    def restore(self, reducer: Reducer | None) -> None:
+        if reducer is None:
+            return
+        with reducer.exclusive():
+            reducer.leave_job()
+        self._has_share = self._had_share
+        reducer.step.updates, reducer.step.held_steps = self._progress
+        for key, residual in _residuals(reducer):
+            residual.kept = _copy(self._amounts[key]) if key in self._amounts else None
+
+    def sync(self, reducer: Reducer | None) -> None:
+        """A rank that was a commit behind rank 0, or ahead, has nothing that fits."""
+        job = current.job()
+        if reducer is None or not job.settings.carrying:
+            return
+        step = reducer.step
+        has_share = self._has_share or any(residual.kept for _, residual in _residuals(reducer))
+        self._has_share = True
+        own = step.updates, step.held_steps, has_share
+        everyone = objects.allgather_object(own, "residuals", job.comms.world)
+        step.updates, step.held_steps, _ = everyone[0]
+        holders = [rank for rank, told in everyone.items() if told == (*everyone[0][:2], True)]
+        is_mean = reducer.config.average and reducer.config.ranks is None
+        for _, residual in _residuals(reducer):
+            if job.placement.rank not in holders:
+                residual.kept = None
+            elif residual.kept and is_mean:
+                with torch.no_grad():
+                    residual.kept.tensor.mul_(len(everyone) / len(holders))

@@ -1,0 +1,1 @@
+"""Reduces the gradients of a set of parameters while backward goes on."""

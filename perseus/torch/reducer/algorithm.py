@@ -1,0 +1,155 @@
+"""The interface of a bucket algorithm, which says how a bucket is reduced."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+import torch
+
+from perseus import _core
+from perseus.settings import Settings
+from perseus.torch import cuda
+from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer.config import Choice, ReducerConfig
+from perseus.torch.reducer.gradient import REDUCED, Gradient, PartialResult
+from perseus.torch.reducer.step_state import Context
+
+Tensors = Sequence[torch.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Member:
+    """A gradient as it was planned, with the type and the layout that all ranks send it in."""
+
+    gradient: Gradient
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    gpu: int | None
+    is_sparse: bool  # on all ranks
+    forms: frozenset[tuple[torch.dtype, bool]]  # the types that ranks have it in, and if sparse
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    def fits(self, grad: torch.Tensor) -> bool:
+        is_known = (grad.dtype, grad.is_sparse) in self.forms
+        return is_known and grad.shape == self.shape and grad.device == self.device
+
+    def empty(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=self.device)
+
+
+@dataclasses.dataclass
+class Batch:
+    """One reduction of those of a bucket's members that some rank has a gradient for.
+
+    An algorithm reads `sources` and writes `targets`, which may be the same tensors. Unless it is
+    sparse, they have the planned layout. It lists by index what was not finite.
+    """
+
+    members: Sequence[Member]
+    sources: Tensors
+    targets: list[torch.Tensor]
+    streams: Collection[int]  # that may still be writing the sources
+    bad_sources: Collection[int] = ()
+    bad_targets: Collection[int] = ()
+    partial: PartialResult | None = None  # if the targets have only this rank's shard
+
+
+class BucketAlgorithm:
+    """Each bucket has an instance. All ranks make the same calls on it, and must get the same bits.
+
+    What `start` submits may be withdrawn and started again, so it must change nothing that lasts.
+    """
+
+    is_sparse = False  # it takes sparse gradients, and no others
+    is_fused = True  # or else each gradient is a bucket of its own
+    overlaps = True  # it may start during backward, and then sets `handle`
+    is_native = False  # it runs no torch operation, and its result is final once `handle` is done
+
+    def __init__(
+        self, context: Context, name: str, members: Sequence[Member], choice: Choice
+    ) -> None:
+        self.context, self.name, self.members = context, name, members
+        self.channel, self.gpu = context.comm.channel, members[0].gpu
+        self.usual_options = self.options = context.config.bucket_options(
+            context.job.settings, self.gpu is not None, choice
+        )
+        self.dtype = self.options.for_type(members[0].dtype).dtype  # of sources and targets
+        self.handle: _core.Handle | None = None
+
+    @classmethod
+    def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
+        """Whether to reduce `member`, which is one of `members`. All ranks must answer alike."""
+        raise NotImplementedError
+
+    @classmethod
+    def conflict(cls, settings: Settings, config: ReducerConfig) -> str | None:
+        """Why a setting that asks for this algorithm cannot be honoured."""
+        return None
+
+    def start(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def advance(self, batch: Batch) -> bool:
+        """When `handle` is done. Returns whether it has started a further operation."""
+        return False
+
+    def finalize(self, batch: Batch) -> None:
+        """When the last operation is done. Afterwards the targets hold the results."""
+
+    @classmethod
+    def end_round(cls, context: Context, batches: Sequence[Batch]) -> None:
+        """When all of a round's buckets of this class are final, and `.grad` has their results."""
+
+    def is_due(self, gradient: Gradient) -> bool:
+        """Whether earlier steps have left something to send, though this one has no gradient."""
+        return False
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """What it hands from one step to the next."""
+        return {}
+
+    def on_wire(self) -> list[tuple[Gradient, torch.Tensor]]:
+        """The sums that the last round brought, for the automatic scale."""
+        gradients = (member.gradient for member in self.members)
+        return [(g, g.result) for g in gradients if g.status is REDUCED and g.result is not None]
+
+    def allreduce(
+        self,
+        sources: Tensors,
+        targets: Tensors,
+        suffix: str = "",
+        options: ReduceOptions | None = None,
+        streams: Collection[int] = (),
+    ) -> None:
+        """Sets `handle` to one operation on tensors of one type, which have no gaps."""
+        reduction = (options or self.options).for_type(sources[0].dtype)
+        place, owners = None, [*sources, *targets]
+        if self.gpu is not None:
+            place = self.gpu, list({*streams, cuda.current_stream(self.gpu)})
+            # Aliases hold on to the memory even if a gradient is given other data.
+            owners = list(map(torch.Tensor.detach, owners))
+        addresses = [list(map(torch.Tensor.data_ptr, each)) for each in (sources, targets)]
+        counts = [count * reduction.parts for count in map(torch.Tensor.numel, sources)]
+        self.handle = self.channel.allreduce_bucket(
+            reduction.core, self.name + suffix, addresses[0], addresses[1], counts, place, owners
+        )
+
+
+ALGORITHMS: list[type[BucketAlgorithm]] = []
+
+
+def register(algorithm: type[BucketAlgorithm]) -> None:
+    """Of the algorithms that accept a gradient, the last one to be registered gets it."""
+    ALGORITHMS.append(algorithm)
+
+
+def choose(context: Context, member: Member, members: Sequence[Member]) -> type[BucketAlgorithm]:
+    able = [each for each in ALGORITHMS if each.is_sparse == member.is_sparse]
+    asked = reversed(able) if context.comm.size > 1 else ()
+    return next((each for each in asked if each.accepts(context, member, members)), able[0])

@@ -1,0 +1,80 @@
+"""How a reducer's gradients are to be reduced, and among which ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol
+
+import torch
+
+from perseus._core import Compress, DType, ReduceOp
+from perseus.job.communicators import Communicator
+from perseus.job.startup import Job
+from perseus.settings import AUTO, Half, Settings, Wire
+from perseus.torch.ops.options import ReduceOptions
+
+_COMPRESS = {
+    Wire.FP16: Compress.EVERYWHERE,
+    Wire.UNCOMPRESSED: Compress.NOWHERE,
+    Wire.MIXED: Compress.BETWEEN_HOSTS,
+}
+
+
+class Compressor(Protocol):
+    def compress(self, tensor: torch.Tensor) -> tuple[torch.Tensor, Any]: ...
+    def decompress(self, tensor: torch.Tensor, ctx: Any) -> torch.Tensor: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """What tuning decides."""
+
+    size_factor: float = 1.0  # of a bucket, against the default
+    lanes: int | None = None  # None: all
+    is_flat: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class ReducerConfig:
+    op: ReduceOp = ReduceOp.SUM
+    average: bool = True
+    predivide: float = 1.0
+    wire: Wire | None = None  # None: as the settings say
+    compressor: Compressor | None = None  # the user's own, which replaces the wire format
+    sparse_as_dense: bool = False
+    ranks: tuple[int, ...] | None = None  # of a process set; None: the whole job
+    policy: str | None = None  # the name of a sync policy; None: as the settings say
+    shards: bool = False  # each rank needs only its shard of a gradient
+
+    def comm_in(self, job: Job) -> Communicator | None:
+        """None on a rank outside the process set."""
+        if self.ranks is None:
+            return job.comms.world
+        if job.placement.rank not in self.ranks:
+            return None
+        if self.ranks not in job.comms.by_ranks:
+            raise ValueError(f"the optimizer's process set, of ranks {list(self.ranks)}, is gone")
+        return job.comms.by_ranks[self.ranks].comm
+
+    def exact_options(self) -> ReduceOptions:
+        return ReduceOptions(self.op, self.average, 1 / self.predivide, self.predivide)
+
+    def bucket_options(self, settings: Settings, on_gpu: bool, choice: Choice) -> ReduceOptions:
+        compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
+        if on_gpu and self.wire is None and "wire" not in settings.given:
+            compress = Compress.OUTSIDE_SHARED_MEMORY
+        is_bf16 = self.uses_bf16(settings)  # which has the range of FP32
+        has_scale = not is_bf16 and settings.gradient_scale != AUTO
+        return dataclasses.replace(
+            self.exact_options(),
+            compress=compress,
+            compressed_type=DType.bfloat16 if is_bf16 else DType.float16,
+            compression_scale=float(settings.gradient_scale) if has_scale else 1.0,
+            check_finite=settings.checks_finite,
+            lanes=choice.lanes,
+            is_flat=choice.is_flat,
+            is_gradient=True,
+        )
+
+    def uses_bf16(self, settings: Settings) -> bool:
+        return settings.half is Half.BF16 and self.wire is None

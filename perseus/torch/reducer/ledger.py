@@ -1,0 +1,180 @@
+"""The reducer's account of what each `.grad` holds. It is the only code that changes a status."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+import torch
+
+from perseus._core import ReduceOp
+from perseus.torch.compat import grad_access
+from perseus.torch.compat.grad_access import Access
+from perseus.torch.ops import checksum
+from perseus.torch.reducer import nan_check
+from perseus.torch.reducer.edits import Edits
+from perseus.torch.reducer.gradient import HELD, OWN, REDUCED, REOPENED, Gradient
+from perseus.torch.reducer.history import History
+from perseus.torch.reducer.policy import SyncPolicy
+from perseus.torch.reducer.rounds import Delivery
+from perseus.torch.reducer.step_state import Context, StepState
+
+
+class Ledger:
+    def __init__(self, gradients: Sequence[Gradient], step: StepState, keeps_own: bool) -> None:
+        self._gradients, self._step, self._keeps_own = gradients, step, keeps_own
+        self.history, self.edits = History(), Edits(gradients)
+        self._own: dict[Gradient, torch.Tensor | None] = {}  # the sum of this rank's own passes
+
+    def reset(self, gradients: Iterable[Gradient]) -> None:
+        """Whatever they hold now counts as this rank's own."""
+        for gradient in gradients:
+            gradient.status = OWN
+            gradient.result = gradient.partial = gradient.culprits = None
+            self._own.pop(gradient, None)
+
+    def clear(self, history: History) -> None:
+        """The gradients have been used, or thrown away."""
+        self.reset([each for each in self._gradients if each.status is not OWN])
+        self._step.drop_proposals()
+        self._step.known_scale, self.history = None, history
+
+    def commit(self) -> None:
+        """No round will be undone any more."""
+        self.history = self.history.committed()
+        self._own.clear()
+
+    def find_pinned(self) -> set[Gradient]:
+        def is_pinned(gradient: Gradient) -> bool:
+            known = sum(each.result is gradient.grad for each in (gradient, *gradient.twins))
+            return grad_access.is_held(gradient.parameter, known)
+
+        gradients = self._gradients if self._keeps_own else ()
+        return {each for each in gradients if each.grad is not None and is_pinned(each)}
+
+    def review(self, is_voting: bool) -> bool:
+        """Takes account of the program's edits. Returns False if it has zeroed all gradients."""
+        edits, history = self.edits, self.history
+        history.has_looked |= bool(edits.accesses - {Access.DROP})
+        history.has_read |= Access.OTHER in edits.accesses
+        is_changed = edits.change_values()
+        if not (is_changed or Access.DROP in edits.accesses):
+            return True
+        is_zeroed = edits.may_zero()
+        # After `synchronize()` that is an edit like any other, as on Horovod.
+        if is_zeroed and not (is_voting and history.is_committed):
+            return False
+        for gradient in self._gradients:
+            if is_zeroed or gradient.grad is None:
+                gradient.held.propose(None)
+                gradient.residual.propose(None)
+            elif gradient.partial:
+                gradient.result = gradient.partial.follow_edit(gradient)
+        history.is_misled |= history.is_owed and is_changed
+        if history.has_advanced:
+            history.is_restorable = False
+        elif history.basis and self._keeps_own:
+            whole = (
+                each for each in self._gradients if each.status is REDUCED and not each.partial
+            )
+            history.edit = checksum.of(g.grad for g in sorted(whole, key=lambda g: g.name)) | 1
+        self.edits = Edits(self._gradients)
+        return True
+
+    def review_unwatched(self, watched: Collection[int]) -> None:
+        """Another optimizer has their hooks, and only it sees what the program does to them."""
+        for gradient in self._gradients if len(watched) < len(self._gradients) else ():
+            if id(gradient.parameter) not in watched and gradient.status is not OWN:
+                self.history.may_differ = True
+                self.reset([] if gradient.grad is gradient.result else [gradient])
+
+    def is_settled(self) -> bool:
+        is_edited = self.history.edit or self.history.may_differ
+        return not (is_edited or any(each.is_dirty for each in self._gradients))
+
+    def note_whole(self, gradients: Iterable[Gradient]) -> None:
+        for gradient in gradients:
+            gradient.partial = None
+
+    def reopen(self, gradient: Gradient, policy: SyncPolicy) -> None:
+        """Turns a result into this rank's share of it, so that it can be reduced again."""
+        if gradient.status is HELD or gradient.grad is None:
+            gradient.status, gradient.partial = OWN, None
+        elif gradient.status is REDUCED:
+            config = policy.context.config
+            if gradient.partial:
+                gradient.partial.reopen(gradient)
+            elif config.op == ReduceOp.SUM and not config.average:
+                gradient.change("div", policy.context.comm.size)
+            if policy.window > 1 and not policy.holds:
+                gradient.change("mul", policy.window)
+            if (own := self._own.get(gradient)) is not None:
+                self._own[gradient] = own.clone()  # its bucket may use that memory again
+            gradient.status, gradient.partial = REOPENED, None
+
+    def add(self, gradient: Gradient, addend: torch.Tensor) -> None:
+        """Autograd is about to add this to `.grad`."""
+        if gradient in self._own:
+            own, addend = self._own[gradient], addend.detach()
+            first, second = (own, addend) if addend.is_sparse else (addend, own)
+            self._own[gradient] = addend.clone() if own is None else (first + second).to(own.dtype)  # type: ignore[operator]
+
+    def restore(self, policy: SyncPolicy) -> None:
+        """Undoes the rounds since the last commit."""
+        for gradient in self._gradients:
+            if gradient in self._own:
+                own, grad = self._own[gradient], gradient.grad
+                if own is None or grad is None or own.is_sparse or grad.is_sparse:
+                    gradient.assign(own)
+                else:
+                    grad.detach().copy_(own)
+                self.reset([gradient])
+            elif gradient.status is REDUCED:
+                self.reopen(gradient, policy)
+        self.history = self.history.restored()
+
+    def note_reduced(self, context: Context, deliveries: Iterable[Delivery]) -> None:
+        bad_sources, bad_results, keeps = [], [], self._keeps_own and not self.history.is_committed
+        for batch, owns in deliveries:
+            gradients = [member.gradient for member in batch.members]
+            bad_sources += [gradients[index] for index in batch.bad_sources]
+            bad_results += [gradients[index] for index in batch.bad_targets]
+            for gradient, own in zip(gradients, owns):
+                if keeps and gradient.status is OWN:
+                    self._own[gradient] = own
+                gradient.status, gradient.result = REDUCED, gradient.grad
+                gradient.partial = batch.partial
+        self._note_culprits(context, bad_sources, bad_results)
+        for gradient in (each for each in self._gradients if each.twins and each.status is REDUCED):
+            for twin in gradient.twins:
+                twin.status, twin.result, twin.culprits = (
+                    REDUCED,
+                    gradient.result,
+                    gradient.culprits,
+                )
+        self.history.note_round(True)
+
+    def note_held(
+        self, context: Context, used: Sequence[Gradient], own: Collection[int], bad: Collection[int]
+    ) -> None:
+        """A gradient that is not finite on one rank becomes so on all, as in a reduction."""
+        for index, gradient in enumerate(used):
+            if index in bad:
+                self._own.setdefault(gradient, gradient.grad)
+                gradient.assign(nan_check.spoiled_like(gradient))
+                gradient.status = REDUCED
+            elif gradient.is_dirty:
+                gradient.status = HELD
+        self._note_culprits(context, [used[i] for i in own], [used[i] for i in sorted(bad)])
+        self.history.note_round(bool(bad))
+
+    def _note_culprits(
+        self, context: Context, bad_sources: Sequence[Gradient], bad_results: Sequence[Gradient]
+    ) -> None:
+        culprits = {}
+        if bad_results and context.job.settings.nan_check:
+            culprits = nan_check.find_culprits(context, [each.name for each in bad_sources])
+        for gradient in bad_results:
+            ranks = culprits.get(gradient.name, set())
+            # Or else an earlier round of this step has spread it to all.
+            if gradient.culprits is None or 0 < len(ranks) < context.comm.size:
+                gradient.culprits = ranks

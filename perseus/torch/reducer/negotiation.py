@@ -1,0 +1,105 @@
+"""Layout negotiation: the ranks agree on which gradients are sent, how, and in what order."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from perseus.torch import cuda
+from perseus.torch.ops import collectives, objects, tensors
+from perseus.torch.ops.options import MAXIMUM
+from perseus.torch.reducer.algorithm import Member
+from perseus.torch.reducer.gradient import Gradient
+from perseus.torch.reducer.step_state import Context
+
+# A gradient has its parameter's type (None) or one of these, and is dense or sparse.
+_TYPES = (None, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FORMS = list(itertools.product(_TYPES, (False, True)))
+
+
+def agree_on_progress(context: Context) -> tuple[int, bool]:
+    """Takes up that of the rank which has come furthest, since others may have joined.
+
+    Returns the first rank that has not, and whether any wants results that repeat bit for bit.
+    """
+    step, name = context.step, f"{context.label}.progress"
+    own = step.updates, step.held_steps, step.choice, torch.are_deterministic_algorithms_enabled()
+    told = objects.allgather_object(own, name, context.comm, skips_joined=True)
+    context.job.comms.arranged_without_some |= len(told) < context.comm.size
+    furthest = max(told.values(), key=lambda each: (*each[:2], each[2] is not None))
+    step.updates, step.held_steps, step.choice, _ = furthest
+    return min(told), any(each[-1] for each in told.values())
+
+
+def agree_on_members(
+    context: Context, gradients: Sequence[Gradient], root: int
+) -> tuple[list[Member], list[Member]]:
+    """Those that some rank has seen, in the root's order of arrival, and the other trainable ones.
+
+    They are kept apart, since a gradient that never comes must not hold up those that do.
+    """
+    comm, label = context.comm, context.label
+    by_name = {each.name: each for each in sorted(gradients, key=lambda each: each.name)}
+    with objects.refusing_comparison(f"{label}.parameters", comm):
+        _claim_gpu(context, gradients)
+    described = {name: objects.describe(each.parameter) for name, each in by_name.items()}
+    objects.require_same("the optimizer's parameters", described, f"{label}.parameters", comm)
+    table = torch.tensor(list(map(_facts, by_name.values())), dtype=torch.bool, device="cpu")
+    collectives.allreduce(table, f"{label}.facts", MAXIMUM, in_place=True, wait=True, comm=comm)
+    facts = dict(zip(by_name, table.tolist()))
+
+    ordered = sorted(reversed(gradients), key=lambda each: (not each.arrival, each.arrival))
+    is_root = context.job.placement.rank == root
+    own = [(each.name, _strides(each)) for each in ordered] if is_root else None
+    order = objects.allgather_object(own, f"{label}.order", comm, skips_joined=True)[root]
+    runs: tuple[list[Member], list[Member]] = [], []
+    for name, strides in order:
+        is_trainable, is_seen, *flags = facts[name]
+        if is_trainable or any(flags):
+            runs[not is_seen].append(_member(by_name[name], strides, flags))
+    return runs
+
+
+def _facts(gradient: Gradient) -> list[bool]:
+    grad, parameter = gradient.grad, gradient.parameter
+    form = None
+    if grad is not None:
+        form = None if grad.dtype is parameter.dtype else grad.dtype, grad.is_sparse
+    is_seen = grad is not None or gradient.arrival > 0
+    return [parameter.requires_grad, is_seen, *(form == each for each in _FORMS)]
+
+
+def _member(gradient: Gradient, strides: tuple[int, ...], flags: list[bool]) -> Member:
+    parameter: Any = gradient.parameter
+    tensors.require_dense(parameter)
+    found = itertools.compress(_FORMS, flags)
+    forms = frozenset((dtype or parameter.dtype, is_sparse) for dtype, is_sparse in found)
+    forms = forms or frozenset([(getattr(parameter, "grad_dtype", None) or parameter.dtype, False)])
+    dtype = functools.reduce(torch.promote_types, {dtype for dtype, _ in forms})
+    is_sparse, gpu = all(is_sparse for _, is_sparse in forms), cuda.device_of(parameter)
+    return Member(
+        gradient, parameter.shape, strides, dtype, parameter.device, gpu, is_sparse, forms
+    )
+
+
+def _claim_gpu(context: Context, gradients: Sequence[Gradient]) -> None:
+    """Here an error reaches all ranks at once; in a hook it would leave the others waiting."""
+    in_use = [each for each in gradients if each.is_dirty or each.parameter.requires_grad]
+    for gpu, name in {cuda.device_of(each.parameter): each.name for each in in_use}.items():
+        try:
+            if gpu is not None:
+                context.job.engine.claim_gpu(gpu)
+        except ValueError as error:
+            raise ValueError(f"{name!r}: {error}") from None
+
+
+def _strides(gradient: Gradient) -> tuple[int, ...]:
+    """Those that autograd gives a gradient: the parameter's own, unless they leave gaps."""
+    like = gradient.parameter if gradient.view is None else gradient.view
+    if like.layout is not torch.strided:
+        return ()
+    return like.stride() if like.is_contiguous() else torch.empty_like(like, device="meta").stride()

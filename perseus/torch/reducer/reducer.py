@@ -1,0 +1,460 @@
+"""The state machine of a set of gradients. docs/architecture.md has its states and transitions."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+import torch
+
+from perseus.errors import HorovodInternalError, ShutdownError
+from perseus.job.communicators import Communicator
+from perseus.job.startup import Job
+from perseus.torch import cuda
+from perseus.torch.compat import autograd, grad_access
+from perseus.torch.compat.grad_access import Access
+from perseus.torch.reducer import history, loss_scale, nan_check
+from perseus.torch.reducer.config import ReducerConfig
+from perseus.torch.reducer.edits import Edits
+from perseus.torch.reducer.gradient import OWN, REDUCED, Gradient
+from perseus.torch.reducer.history import History
+from perseus.torch.reducer.ledger import Ledger
+from perseus.torch.reducer.replicas import OptimizerState, Replicas
+from perseus.torch.reducer.rounds import NEVER, Rounds
+from perseus.torch.reducer.step_state import Context, StepState
+from perseus.torch.reducer.vote import Flag, Vote
+
+
+class State(enum.Enum):
+    IDLE = enum.auto()  # no pass since the last step
+    IN_PASS = enum.auto()
+    LOCAL = enum.auto()  # `.grad` has passes of this rank's that are not due yet
+    VOTING = enum.auto()
+    DEFERRED = enum.auto()  # they are due, and the first use of `.grad` will reduce them
+    REDUCED = enum.auto()
+
+
+# When all ranks are stuck, a backward pass stops waiting before a use of `.grad` does.
+_READ_GIVES_WAY, _BACKWARD_GIVES_WAY = 1, 2
+# Seconds until backward leaves its wait to another thread. That changes no result.
+_LEAST_PATIENCE, _FIRST_PATIENCE, _MOST_PATIENCE = 0.05, 1.0, 8.0
+
+
+class Reducer:
+    """A front end calls `begin_pass`, `mark_ready`, `end_pass`, `before_step` and `after_step`,
+    each inside `exclusive()`. The ranks may make different passes, unless `is_lockstep`.
+    """
+
+    def __init__(
+        self, config: ReducerConfig, get_state: Callable[[], OptimizerState], is_lockstep: bool
+    ) -> None:
+        self.config, self.passes_per_step, self._is_lockstep = config, 1, is_lockstep
+        self.gradients: list[Gradient] = []
+        self.watched: dict[int, Gradient] = {}  # by id of the parameter, those whose hooks it has
+        self.take_arrivals: Callable[[], object] = lambda: None  # of a front end that batches them
+        self.step, self.replicas = StepState(), Replicas(get_state)
+        self.rounds: Rounds | None = None
+        self.state = State.IDLE
+        self._ledger = Ledger(self.gradients, self.step, keeps_own=not is_lockstep)
+        self._pinned: set[Gradient] = set()
+        self._vote: Vote | None = None
+        self._error: Exception | None = None  # of a round that went on in the background
+        self._sends = self._is_guarded = self._has_timed_out = False
+        self._patience = _FIRST_PATIENCE
+        self._reads_averages: bool | None = None  # the program does, with no `synchronize()`
+        self._arrivals = self._arrivals_before_pass = 0
+        self._lock = threading.RLock()  # autograd has a thread for each device
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        with self._lock, grad_access.unseen():
+            yield
+
+    def _enter(self, state: State) -> None:
+        self.state, self._ledger.edits = state, Edits(self.gradients)
+        rounds = self.rounds if self.rounds and self.rounds.policy.reduces_gradients else None
+        is_needed = rounds and (not self._is_lockstep or rounds.context.job.settings.carrying)
+        if is_needed and state is not State.IDLE:
+            grad_access.watch(self.on_access, self.watched)
+        else:
+            grad_access.unwatch(self.on_access)
+
+    def connect(self, job: Job, comm: Communicator, label: str, ordinal: int | None) -> None:
+        self.disconnect()
+        self.rounds = Rounds(Context(job, comm, label, self.config, self.step), ordinal)
+
+    def disconnect(self) -> None:
+        with contextlib.suppress(HorovodInternalError, ValueError):  # the job may be over
+            self._cancel()
+        self.rounds = self._vote = self._error = None
+        grad_access.unwatch(self.on_access)
+
+    def leave_job(self) -> None:
+        """Whatever the gradients hold now counts as this rank's own."""
+        self.disconnect()
+        self.after_step(is_skipped=True)
+        self.step.choice = None  # the next job may have other hosts and settings
+
+    def track(self, gradients: list[Gradient]) -> None:
+        self._cancel()
+        retired = set(self.gradients) - set(gradients)
+        self._ledger.reset(retired)
+        for gradient in retired:  # which the plan has until the next vote
+            gradient.parameter = torch.empty(0, device="cpu")
+        self.gradients[:] = gradients
+        if self.rounds:
+            self.rounds.flags.add(Flag.NEEDS_PLAN)
+
+    def begin_pass(self) -> None:
+        self._cancel()
+        self.review()
+        past = self._ledger.history
+        if self.state is State.LOCAL and past.has_read and not self._reads_averages:
+            self._reads_averages = False
+        past.note_pass()
+        self._arrivals_before_pass, self.step.known_scale = self._arrivals, loss_scale.in_force()
+        is_due = past.live_passes % self.passes_per_step == 0
+        self._sends = bool(is_due and self.rounds and self.rounds.policy.reduces_gradients)
+        self._pinned = self._ledger.find_pinned() if self._sends else set()
+        self._is_guarded = not self._pinned  # or else the program could read them unnoticed
+        if self.rounds:
+            self.rounds.begin_pass(self._sends)
+        self._enter(State.IN_PASS)
+
+    def before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
+        """Not needed for a pass's first addition to a gradient whose status is OWN."""
+        if self.rounds:
+            self.rounds.recall(f"the gradient of {gradient.name!r} came again", gradient)
+            self._ledger.reopen(gradient, self.rounds.policy)
+        if addend is not None:
+            self._ledger.add(gradient, addend)
+
+    def mark_ready(self, gradients: Iterable[Gradient], streams: Collection[int] | None) -> int:
+        """Complete buckets leave, after the work in `streams`, unless that is None.
+
+        Returns how many more gradients have to arrive before another bucket can be complete.
+        """
+        rounds = self.rounds
+        bucket_of = rounds.bucket_of if rounds else {}
+        for gradient in gradients:
+            gradient.is_late |= gradient.arrival > self._arrivals_before_pass
+            gradient.arrival = self._arrivals = self._arrivals + 1
+            if gradient.status is not OWN and rounds:
+                self._ledger.reopen(gradient, rounds.policy)
+            if gradient.twins:
+                self._ledger.reset(gradient.twins)
+            if not gradient.is_late and gradient in bucket_of:
+                bucket_of[gradient].missing -= 1
+        if rounds is None or streams is None:
+            return NEVER
+        return rounds.start_complete_buckets(None if self._is_lockstep else self._pinned, streams)
+
+    def end_pass(self) -> None:
+        if not (self._sends and self.rounds):
+            return self._enter(State.LOCAL)
+        if self._is_lockstep:
+            return self._decide(Flag.STEP)
+        replay = self.rounds.running_replay
+        self._post(Flag.BACKWARD)
+        seconds = self._patience if self._is_guarded and not replay else -1
+        if self._wait(_BACKWARD_GIVES_WAY, seconds):
+            return self._watch_pinned()
+        if replay:
+            replay.depart("the other ranks did not make this backward pass")
+        if not self._is_guarded:
+            self._cancel()
+            return self._watch_pinned()
+        self._has_timed_out = True
+        gpus = [gpu for g in self.gradients if (gpu := cuda.device_of(g.parameter)) is not None]
+        stream = cuda.current_stream_for_later(gpus[0]) if gpus else contextlib.nullcontext()
+        work, arguments = self._wait_in_background, (self._vote, stream)
+        threading.Thread(target=work, args=arguments, name="perseus-round", daemon=True).start()
+
+    def abandon_pass(self) -> None:
+        """It has raised. What it has added so far counts, unless the program zeroes it."""
+        with contextlib.suppress(HorovodInternalError):
+            self._cancel("a backward pass ended halfway")
+        self._enter(State.LOCAL)
+
+    def note_empty_pass(self) -> None:
+        """Such as of a constant loss. The program may go on to clip the others' gradients."""
+        if self.state is State.IDLE:
+            self._enter(State.LOCAL)
+
+    def review(self, is_voting: bool = False) -> None:
+        if not self._ledger.review(is_voting):
+            self.discard()
+
+    def discard(self) -> None:
+        """The gradients have been zeroed, or are about to be."""
+        self._cancel()
+        self._ledger.clear(self._ledger.history.zeroed())
+        self._enter(State.LOCAL if self._ledger.history.passes else State.IDLE)
+
+    def note_unscaled(self) -> None:
+        """The gradients have been divided by the loss scale."""
+        self.step.known_scale = 1.0
+        self._ledger.edits.note(Access.CLIP)
+
+    def on_access(self, parameter: torch.Tensor, access: Access) -> torch.Tensor | None:
+        if access is self._ledger.edits.last:
+            return None
+        with self.exclusive():
+            if self.state is State.IN_PASS and not self._is_lockstep:
+                return self._on_access_in_pass(self.watched[id(parameter)])
+            if access is Access.DROP:
+                self._cancel()
+            elif not self._is_lockstep:
+                self._provide_average(access)
+            self._ledger.edits.note(access)
+        return None
+
+    def _on_access_in_pass(self, gradient: Gradient) -> torch.Tensor | None:
+        """A hook may edit this rank's own gradient, so from now on its bucket waits for the end."""
+        assert self.rounds
+        self.take_arrivals()
+        self._pinned.add(gradient)
+        self._ledger.history.is_restorable = False
+        gradient.is_late |= gradient.arrival > self._arrivals_before_pass
+        bucket = self.rounds.bucket_of.get(gradient)
+        if bucket and not autograd.is_in_layer_hook() and bucket.wait_for_result():
+            return bucket.result_of(gradient)
+        self.rounds.recall(f"a hook has used the gradient of {gradient.name!r}", gradient)
+        return None
+
+    def _provide_average(self, access: Access) -> None:
+        """Unless the program takes the gradients for this rank's own, as inside a window."""
+        ledger, clips = self._ledger, access is Access.CLIP
+        if (clips or self.state is State.DEFERRED) and ledger.edits.may_zero():
+            self.review(is_voting=True)
+        is_wanted = (clips or self._reads_averages) and not ledger.history.is_owed
+        if self.state is State.REDUCED or (self.state is State.LOCAL and not is_wanted):
+            return
+        with torch.inference_mode(False):
+            if not self._wait(_READ_GIVES_WAY):
+                self._cancel()
+            if self.rounds and self.state in (State.LOCAL, State.DEFERRED):
+                self.review(is_voting=True)
+                self._decide(Flag.READ)
+
+    def synchronize(self) -> None:
+        """All ranks call this. Afterwards they have the same gradients, each reduced once."""
+        self._wait()
+        self.review(is_voting=True)
+        if self.rounds and self.rounds.policy.reduces_gradients:
+            self._ledger.review_unwatched(self.watched)
+            self._decide(Flag.STEP)
+
+    def gather(self) -> None:
+        """After `synchronize()`: makes the gradients whole of which each rank has a shard."""
+        if self.rounds:
+            self._ledger.note_whole(self.rounds.gather())
+
+    def hand_back(self) -> None:
+        """After `synchronize()`, if the program runs before the step."""
+        self._pinned = self._ledger.find_pinned()
+        self._watch_pinned()
+
+    def _watch_pinned(self) -> None:
+        if self._pinned:
+            self._ledger.edits.watch()
+
+    def before_step(self, is_skipped: Callable[[], bool]) -> None:
+        """`is_skipped` tells whether the optimizer will leave the reduced gradients unused."""
+        if self.state in (State.VOTING, State.DEFERRED):
+            self._provide_average(Access.OTHER)
+        if not self.rounds:
+            return
+        context = self.rounds.context
+        if context.job.settings.carrying:
+            self.review(is_voting=True)
+        if context.job.settings.nan_check:
+            nan_check.check(self.rounds.policy, self.gradients, is_skipped())
+        self._ledger.commit()
+        # The optimizer's own use of `.grad` is no edit. A closure of its may zero them unseen.
+        grad_access.unwatch(self.on_access)
+        self._ledger.edits.note(Access.DROP)
+        if self.config.shards:  # whose gathering would hide a difference
+            self._check_replicas()
+
+    def after_step(self, is_skipped: bool, may_communicate: bool = True) -> None:
+        """A step whose gradients were not finite leaves no trace, unless it changed the weights."""
+        self._cancel()
+        policy = None if is_skipped or not self.rounds else self.rounds.policy
+        updates = bool(policy and not policy.holds)
+        if policy and (updates or all(each.culprits is None for each in self.gradients)):
+            self.step.commit(updates)
+            for gradient in self.gradients if updates and policy.window > 1 else ():
+                gradient.held.clear()
+        self._ledger.clear(History())
+        self._enter(State.IDLE)
+        if updates and not self.config.shards:
+            self._check_replicas(may_communicate)
+
+    def _check_replicas(self, may_communicate: bool = True) -> None:
+        assert self.rounds
+        self.replicas.note_step()
+        if may_communicate and self.replicas.is_due(self.rounds.policy):
+            self.replicas.check(self.rounds.context, self.gradients, is_certain=False)
+
+    def _decide(self, stage: Flag) -> None:
+        """Votes until a round has been made, or can only fail to come."""
+        assert self.rounds
+        ledger, replay = self._ledger, self.rounds.running_replay
+        is_quiet = self.state in (State.IDLE, State.REDUCED) and ledger.is_settled()
+        if replay and is_quiet:
+            replay.steps += 1
+            return ledger.commit()
+        if self.state is not State.REDUCED:
+            self._pinned = ledger.find_pinned()
+        self._post(stage)
+        if not self._wait(_READ_GIVES_WAY if stage is Flag.READ else 0):
+            self._cancel()
+            self._enter(State.LOCAL if self.state is State.DEFERRED else self.state)
+        if stage is Flag.READ:
+            self._watch_pinned()
+
+    def _post(self, stage: Flag) -> None:
+        assert self.rounds
+        past = History() if self._is_lockstep else self._ledger.history
+        flags = {stage, *past.flags()}
+        if self.replicas.is_due(self.rounds.policy):
+            flags.add(Flag.CHECK_DUE)
+        self._enter(State.LOCAL)
+        self._vote = self.rounds.vote(flags, past.numbers(), self.gradients)
+        self.state = State.VOTING
+
+    def _wait(self, give_way: int = 0, seconds: float = -1) -> bool:
+        """Returns False if it has stopped waiting, with a vote still in flight."""
+        error, self._error = self._error, None
+        if error:
+            raise error
+        while self._vote:
+            if not self._take(self._vote, give_way, seconds):
+                return False
+        return True
+
+    def _wait_in_background(
+        self, vote: Vote | None, stream: contextlib.AbstractContextManager[object]
+    ) -> None:
+        """So a rank that is only late gets its round, whatever this one is busy with by then."""
+        with stream:
+            while vote:
+                with contextlib.suppress(HorovodInternalError):
+                    vote.handle.wait(is_passive=True)
+                with self.exclusive():
+                    if vote is not self._vote:
+                        return
+                    try:
+                        self._take(vote)
+                        self._watch_pinned()
+                    except Exception as error:
+                        self._error = error
+                    vote = self._vote
+
+    def _cancel(self, why: str = "the gradients were dropped") -> None:
+        """Calls off what is in flight. A round that all ranks have voted for is completed."""
+        while vote := self._vote:
+            vote.handle.withdraw()
+            self._take(vote, votes_again=False)
+        if self.rounds:
+            self.rounds.recall(why)
+
+    def _take(
+        self, vote: Vote, give_way: int = 0, seconds: float = -1, votes_again: bool = True
+    ) -> bool:
+        try:
+            if not vote.handle.wait(give_way, seconds):
+                return False
+            self._vote, self.state = None, State.LOCAL
+            if not vote.handle.is_withdrawn():
+                self._count(vote)
+            elif votes_again:  # another rank has called it off
+                self._post(vote.stage)
+            else:
+                self._defer()
+        except Exception as error:
+            if self._vote is vote and not vote.handle.is_finished():
+                raise  # from a signal's handler
+            self._vote, self.state = None, State.LOCAL
+            with contextlib.suppress(HorovodInternalError):
+                self._cancel(f"{type(error).__name__} ended a round halfway")
+            if vote.stage is Flag.STEP or not isinstance(error, ShutdownError):
+                raise
+            self.disconnect()  # the others are done, and this pass may be for this rank's own use
+            self._enter(State.LOCAL)
+        return True
+
+    def _defer(self) -> None:
+        self._cancel("the other ranks did not make this backward pass")
+        self._ledger.history.is_owed = True
+        self._enter(State.DEFERRED)
+
+    def _count(self, vote: Vote) -> None:
+        """All ranks take the same branch."""
+        assert self.rounds
+        rounds, ledger, is_even = self.rounds, self._ledger, vote.agrees_on(history.POSITION)
+        rounds.count(vote)
+        if self._has_timed_out:
+            patience, self._has_timed_out = self._patience * (2 if is_even else 1 / 4), False
+            self._patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
+        if not is_even and Flag.BACKWARD in vote:  # so more passes may be to come
+            return self._defer() if vote.stage is Flag.BACKWARD else self._post(vote.stage)
+
+        is_in_doubt = not self._is_lockstep and history.is_in_doubt(vote, ledger.history)
+        restores = is_in_doubt and history.must_restore(rounds.context, ledger.history)
+        if restores or Flag.RECALLED in vote or Flag.NEEDS_PLAN in vote:
+            if self._is_lockstep:  # its buckets are reduced in place, and cannot be recalled
+                self._reduce(vote)
+            rounds.recall("the ranks have made different passes")
+            if restores:
+                ledger.restore(rounds.policy)
+            if Flag.NEEDS_PLAN in vote:
+                rounds.plan(self.gradients, vote)
+            return self._post(vote.stage)
+
+        self._reduce(vote)
+        if Flag.REORDERS in vote:
+            rounds.plan(self.gradients, vote)
+        self._enter(State.REDUCED)
+        if vote.is_final:
+            self._conclude(vote)
+        elif vote.stage is Flag.STEP:
+            self._post(Flag.STEP)
+
+    def _reduce(self, vote: Vote) -> None:
+        assert self.rounds
+        rounds, ledger, policy = self.rounds, self._ledger, self.rounds.policy
+        used = list(itertools.compress(rounds.planned, vote.used))
+        if not used:
+            return
+        if policy.holds:
+            ledger.note_held(rounds.context, used, *policy.hold(used))
+        else:
+            for gradient in (each for each in used if each.status is REDUCED):
+                ledger.reopen(gradient, policy)
+            pinned = None if vote.is_final else self._pinned
+            ledger.note_reduced(rounds.context, rounds.reduce(used, pinned))
+            if Flag.STEP in vote and not vote.is_final:  # a shard could not take another's edits
+                self.gather()
+            rounds.after_round()
+        ledger.history.note_vote(vote)
+        rounds.context.job.comms.arranged_without_some |= bool(rounds.context.job.settings.carrying)
+
+    def _conclude(self, vote: Vote) -> None:
+        """No rank has a further pass to make."""
+        assert self.rounds
+        rounds, past = self.rounds, self._ledger.history
+        may_differ = past.may_differ or Flag.MAY_DIFFER in vote or not vote.agrees_on(history.EDIT)
+        if may_differ and not rounds.policy.holds:
+            history.reconcile(rounds.context, past, rounds.planned)
+        if self._reads_averages is None and Flag.UNREAD not in vote:
+            self._reads_averages = True
+        self._ledger.commit()
+        if rounds.replay:
+            rounds.replay.start_if_learnt(vote)
+        if Flag.CHECK_DUE in vote:
+            self.replicas.check(rounds.context, self.gradients, is_certain=True)

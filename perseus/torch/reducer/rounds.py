@@ -1,0 +1,230 @@
+"""One reducer's traffic in one job. A round reduces every gradient that is dirty on any rank.
+
+Buckets that backward completes leave at once. The vote then pools which gradients the ranks have,
+and the rest is sent. So a parameter that one rank did not use counts as zero there, and one that no
+rank used is not sent.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import time
+from collections.abc import Collection, Sequence
+
+import torch
+
+from perseus.errors import HorovodInternalError
+from perseus.job import summary
+from perseus.settings import AUTO, LogLevel
+from perseus.torch import cuda
+from perseus.torch.reducer import negotiation, policy
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm
+from perseus.torch.reducer.bucket import Bucket, Pinned
+from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.gradient import OWN, Gradient
+from perseus.torch.reducer.layout import BucketLayout
+from perseus.torch.reducer.replay import Replay
+from perseus.torch.reducer.step_state import Context
+from perseus.torch.reducer.tuning import Tuner
+from perseus.torch.reducer.vote import Flag, Vote
+from perseus.torch.reducer.wire_scale import AutomaticScales
+
+NEVER = 1 << 62
+
+Delivery = tuple[Batch, Sequence["torch.Tensor | None"]]  # with what `.grad` held before
+
+
+class Rounds:
+    def __init__(self, context: Context, ordinal: int | None) -> None:
+        """`ordinal` counts this rank's optimizers of one label. Another rank may have built or
+        copied more, so the label gets its number only in the first vote.
+        """
+        self.context, self.epoch, self._ordinal = context, context.job.comms.epoch, ordinal
+        settings = context.job.settings
+        self.policy = policy.choose(settings, context.config)(context)
+        self.layout: BucketLayout | None = None
+        self.buckets: list[Bucket] = []
+        self.planned: list[Gradient] = []  # in the order of the used map
+        self.bucket_of: dict[Gradient, Bucket] = {}
+        self.flags: set[Flag] = set()  # for the next vote
+        self.replay: Replay | None = None
+        self._tuner: Tuner | None = None
+        is_automatic = settings.gradient_scale == AUTO and not context.config.uses_bf16(settings)
+        self._scales = AutomaticScales(context) if is_automatic and context.comm.size > 1 else None
+        self._incomplete: list[Bucket] = []  # those that this pass may still send
+        self._began: float | None = None
+
+    @property
+    def gpu(self) -> int | None:
+        return self.layout.gpu if self.layout else None
+
+    @property
+    def running_replay(self) -> Replay | None:
+        return self.replay if self.replay and self.replay.is_on else None
+
+    @property
+    def may_hold(self) -> bool:
+        """Until they have planned, ranks may disagree on their place in the window."""
+        return self.policy.holds or (self.policy.window > 1 and not self.layout)
+
+    def begin_pass(self, sends: bool) -> None:
+        replay, self._incomplete = self.running_replay, []
+        if sends and not self.policy.holds:
+            self._incomplete = replay.early if replay else self.buckets
+            self._began = time.perf_counter()
+        for bucket in self._incomplete:
+            bucket.missing = len(bucket)
+
+    def start_complete_buckets(self, pinned: Pinned, streams: Collection[int]) -> int:
+        """Returns how many more gradients have to arrive before another can be complete."""
+        waiting: list[Bucket] = []
+        is_ordered = self.running_replay
+        for bucket in self._incomplete:
+            if bucket.missing <= 0 and not (is_ordered and waiting):
+                bucket.start_early(pinned, streams)
+            if bucket.missing > 0 or (is_ordered and not bucket.batch):
+                waiting.append(bucket)
+        self._incomplete = waiting
+        due = [each.missing for each in (waiting[:1] if is_ordered else waiting)]
+        return min(due, default=0) or NEVER
+
+    def recall(self, why: str, gradient: Gradient | None = None) -> None:
+        """Calls off what is in flight of this gradient's bucket, or of all."""
+        buckets = self.buckets if gradient is None else [self.bucket_of.get(gradient)]
+        sent = [each for each in buckets if each and each.batch]
+        if sent and (replay := self.running_replay):
+            replay.depart(why)
+        handles = [each.algorithm.handle for each in sent if each.algorithm.handle]
+        for handle in handles:
+            handle.withdraw()
+        for handle in handles:
+            if handle.wait() and not handle.is_withdrawn():
+                self.flags.add(Flag.RECALLED)
+        for bucket in sent:
+            bucket.forget()
+
+    def vote(
+        self, flags: set[Flag], numbers: tuple[int, ...], gradients: Sequence[Gradient]
+    ) -> Vote:
+        """`numbers` begin with how far this rank is in the step."""
+        context, used = self.context, bytearray()
+        if context.job.settings.perf_check_steps and self.gpu is not None:
+            cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
+        if context.job.settings.carrying and not self.policy.holds:
+            self._call_up_unused(gradients, Flag.STEP in flags)
+        misfits = [each for each in gradients if each not in self.bucket_of and each.is_dirty]
+        for bucket in self.buckets:
+            if bucket.batch:
+                used += b"\1" * len(bucket)
+                continue
+            dirty = [member.gradient.is_dirty for member in bucket.members]
+            used += bytes(dirty)
+            for member in itertools.compress(bucket.members, dirty):
+                if not member.fits(member.gradient.grad):  # type: ignore[arg-type]
+                    misfits.append(member.gradient)
+        flags |= self.flags
+        if misfits or not self.layout:
+            flags.add(Flag.NEEDS_PLAN)
+        if self.layout:  # until then it may differ, after a join
+            flags.add(Flag.HOLDS if self.policy.holds else Flag.UPDATES)
+        mark = self.replay.sign(bytes(used), flags, misfits) if self.replay else 1
+        if self._ordinal is not None:
+            mark = self._ordinal % 255 + 1
+            numbers = (numbers[0] << 8 | mark, *numbers[1:])
+        return Vote(context.comm, f"{context.label}.vote", flags, numbers, mark, bytes(used))
+
+    def _call_up_unused(self, gradients: Sequence[Gradient], is_at_step: bool) -> None:
+        """Gives a gradient of zero to each unused parameter for which something is waiting."""
+        has_work = not is_at_step or any(each.is_dirty for each in gradients)
+        for gradient in (each for each in gradients if each.status is OWN and each.grad is None):
+            bucket, held = self.bucket_of.get(gradient), gradient.held.kept
+            if held and held.tensor.shape == gradient.parameter.shape:
+                like = held.tensor if held.tensor.is_sparse else gradient.parameter
+                gradient.assign(torch.zeros_like(like, dtype=gradient.parameter.dtype))
+            elif has_work and bucket and bucket.algorithm.is_due(gradient):
+                gradient.assign(torch.zeros_like(gradient.parameter))
+
+    def count(self, vote: Vote) -> None:
+        self.flags.discard(Flag.RECALLED)
+        if Flag.HOLDS in vote and Flag.UPDATES in vote:
+            reason = (
+                f"{self.context.label}: under PERSEUS_ACCUMULATE_N_STEPS some ranks have called "
+                "step() more often than others. Between updates each rank has its own gradients, "
+                "so they must not decide whether to step"
+            )
+            self.context.job.engine.fail(reason)
+            raise HorovodInternalError(reason)
+        if self.replay:
+            self.replay.count(vote)
+
+    def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
+        """All ranks have voted for it, so no wait can be in vain."""
+        wanted = None if len(used) == len(self.planned) else set(used)
+        queue: collections.deque[Bucket] = collections.deque()
+        for bucket in self.buckets:
+            if (handle := bucket.algorithm.handle) and handle.is_withdrawn():
+                bucket.forget()
+            if not bucket.batch:
+                members = [m for m in bucket.members if wanted is None or m.gradient in wanted]
+                if members:
+                    bucket.start(members, pinned)
+            queue += [bucket] if bucket.batch else []
+        deliveries: dict[type[BucketAlgorithm], list[Delivery]] = {}
+        while queue:
+            if (bucket := queue.popleft()).advance():
+                queue.append(bucket)
+            else:
+                deliveries.setdefault(type(bucket.algorithm), []).append(bucket.finalize(pinned))
+        for kind, each in deliveries.items():
+            kind.end_round(self.context, [batch for batch, _ in each])
+        return list(itertools.chain(*deliveries.values()))
+
+    def gather(self) -> list[Gradient]:
+        """All ranks call this. Makes partial results whole, and returns their gradients."""
+        gradients = [each for each in self.planned if each.partial]
+        if gradients and gradients[0].partial:
+            gradients[0].partial.gather(gradients)
+        return gradients
+
+    def after_round(self) -> None:
+        """All ranks call this when gradients have been sent. It may change the plan."""
+        began, self._began = self._began, None
+        if self._scales:
+            self._scales.measure(self.planned, [each.algorithm for each in self.buckets])
+        if self._scales or self._tuner:
+            self.context.job.comms.arranged_without_some = True
+        if tuner := self._tuner:
+            self._adopt(tuner.after_round(time.perf_counter() - (began or time.perf_counter())))
+            self._tuner = None if tuner.is_over else tuner
+
+    def plan(self, gradients: Sequence[Gradient], vote: Vote) -> None:
+        """All ranks call this, with nothing in flight."""
+        context, settings = self.context, self.context.job.settings
+        if self._ordinal is not None:
+            number = next(filter(None, vote.marks))
+            context.label = context.label.replace("optimizer", f"optimizer {number}", 1)
+            self._ordinal = None
+        root, is_deterministic = negotiation.agree_on_progress(context)
+        runs = negotiation.agree_on_members(context, gradients, root)
+        self.layout, self._tuner = BucketLayout(self.policy, runs), None
+        self.flags -= {Flag.NEEDS_PLAN, Flag.REORDERS}
+        self._adopt(context.step.choice or Choice())
+        if context.comm.size > 1 and settings.replays:
+            self.replay = Replay(context, self.buckets, self.planned)
+        # PowerSGD's result depends on the buckets, and its few bytes leave nothing to tune.
+        is_fixed = is_deterministic or settings.replays or settings.power_sgd or not settings.tunes
+        if context.comm.size > 1 and context.step.choice is None and not is_fixed:
+            tuner = Tuner(context, self.layout)
+            self._tuner = None if tuner.is_over else tuner
+        if context.comm.index == 0:
+            line = f"{len(self.buckets)} buckets, of {self.layout.total_bytes} bytes in all"
+            summary.say(settings, f"perseus: {context.label} has {line}", LogLevel.DEBUG)
+
+    def _adopt(self, choice: Choice) -> None:
+        assert self.layout
+        self.buckets = self.layout.buckets(choice)
+        self.bucket_of = {m.gradient: bucket for bucket in self.buckets for m in bucket.members}
+        self.planned = list(self.bucket_of)
+        if self._scales:
+            self._scales.apply([each.algorithm for each in self.buckets])

@@ -1,0 +1,181 @@
+"""Follows an optimizer's parameters through autograd, and tells its reducer."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from perseus import _core
+from perseus.torch import cuda
+from perseus.torch.compat import autograd
+from perseus.torch.compat.autograd import Backward, ParameterHooks
+from perseus.torch.reducer.gradient import OWN, Gradient
+from perseus.torch.reducer.reducer import Reducer
+
+# The trackers of each parameter, by its id. The last has the hooks, so two never send at once.
+_claims: dict[int, list[Tracker]] = {}
+
+
+class Tracker:
+    """Between two of autograd's kernels the interpreter is out of the caches, and a Python hook
+    costs several times what one turn of a loop does. So the hooks are C++, and mostly take notes.
+    """
+
+    def __init__(
+        self,
+        reducer: Reducer,
+        list_parameters: Callable[[], list[torch.Tensor]],
+        names: dict[torch.Tensor, str],
+        connect: Callable[[], object],
+    ) -> None:
+        """`connect` readies the reducer for the job."""
+        self._reducer, self._list_parameters, self._connect = reducer, list_parameters, connect
+        self.names = names
+        self._listed: Sequence[torch.Tensor] = ()
+        self._lazy: Sequence[torch.Tensor] = ()
+        self._by_id: dict[int, Gradient] = {}
+        self._hooks: dict[int, ParameterHooks] = {}
+        self._backward: Backward | None = None
+        self._is_used = False
+        self._free: set[Gradient] = set()  # their next addition needs no attention
+        self._arrived: list[torch.Tensor] = []
+        self._due = [1]  # how many arrivals the hook collects before it calls back
+        self._probes: list[Callable[[], int]] = []
+        self._streams: set[int] = set()  # on which gradients have been accumulated
+        self._after = _core.batching_hook(
+            self._arrived, self._due, self._take_arrivals, self._probes, self._streams
+        )
+        reducer.take_arrivals = self._take_arrivals
+        self.follow()
+        autograd.observe(self._before_backward)
+
+    def name_all(self) -> dict[torch.Tensor, str]:
+        found: dict[torch.Tensor, str] = {}
+        for index, parameter in enumerate(self._list_parameters()):
+            found.setdefault(parameter, self.names.get(parameter, f"parameter {index}"))
+        return found
+
+    def follow(self) -> None:
+        """Parameters may have been added, replaced, or given their shape by a first batch."""
+        listed = self._list_parameters()
+        is_same = len(listed) == len(self._listed) and all(map(operator.is_, listed, self._listed))
+        if is_same and all(map(is_lazy, self._lazy)):
+            return
+        self._listed, self._lazy = listed, list(filter(is_lazy, listed))
+        before, self._by_id = self._by_id, {}
+        for parameter, name in self.name_all().items():
+            if not is_lazy(parameter):
+                gradient = before.get(id(parameter)) or Gradient(name, parameter)
+                self._by_id[id(parameter)], gradient.name = gradient, name
+        for key in before.keys() - self._by_id.keys():
+            self.names.pop(before[key].parameter, None)
+            self._unhook(key)
+            _claims[key].remove(self)
+            _settle_claims(key)
+        self._reducer.track(list(self._by_id.values()))
+        for key in self._by_id.keys() - before.keys():
+            rivals = _claims.setdefault(key, [])
+            # One rank may build an optimizer that it never uses, which must not disturb another.
+            rivals.insert(0 if rivals and rivals[-1]._is_used else len(rivals), self)
+            _settle_claims(key)
+
+    def note_use(self) -> None:
+        """The optimizer that has come into use last gets the hooks of shared parameters."""
+        self.follow()
+        for key in () if self._is_used else self._by_id:
+            _claims[key].sort(key=lambda each: each is self)
+            _settle_claims(key)
+        self._is_used = True
+
+    def settle_claims(self) -> None:
+        """After the reducer's config has changed."""
+        for key in self._by_id:
+            _settle_claims(key)
+
+    def unwatched(self) -> list[Gradient]:
+        """Those whose hooks another optimizer has."""
+        if len(self._reducer.watched) == len(self._by_id):
+            return []
+        return [each for key, each in self._by_id.items() if key not in self._reducer.watched]
+
+    def release(self) -> None:
+        """Lets go of the tensors and the job now, as cycles keep this object until a collection."""
+        with self._reducer.exclusive():
+            self._reducer.leave_job()
+            self._list_parameters = list
+            self.follow()
+            self.names.clear()
+
+    def _hook(self, key: int) -> None:
+        gradient = self._reducer.watched[key] = self._by_id[key]
+        parameter = gradient.parameter
+        can_train = parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())
+        if can_train and key not in self._hooks:
+            before = _core.gated_hook(self._free, gradient, self._before_addition)
+            self._hooks[key] = ParameterHooks(parameter, before, self._after)
+
+    def _unhook(self, key: int) -> None:
+        self._reducer.watched.pop(key, None)
+        if hooks := self._hooks.pop(key, None):
+            hooks.remove()
+
+    def _before_backward(self, backward: Backward) -> None:
+        with self._reducer.exclusive():
+            if self._backward is None:  # or else another thread is in a pass
+                self.follow()
+                for hooks in self._hooks.values():
+                    hooks.refresh()
+        backward.exits.push(functools.partial(self._after_backward, backward))
+
+    def _before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
+        backward, reducer = autograd.current(), self._reducer
+        if not (backward and backward.accumulates):
+            return
+        with reducer.exclusive():
+            if self._backward is None:
+                backward.has_reached_reducer, self._backward = True, backward
+                self._begin_pass()
+                self._free.discard(gradient)
+            reducer.before_addition(gradient, addend)
+
+    def _begin_pass(self) -> None:
+        reducer = self._reducer
+        self._connect()
+        reducer.begin_pass()
+        self._free.update([each for each in reducer.gradients if each.status is OWN])
+        gpu = reducer.rounds.gpu if reducer.rounds else None
+        self._probes[:] = [] if gpu is None else [functools.partial(cuda.current_stream, gpu)]
+        self._streams.clear()
+
+    def _take_arrivals(self, sends: bool = True) -> None:
+        with self._reducer.exclusive():
+            arrived = [self._by_id[id(each)] for each in self._arrived[:]]
+            del self._arrived[: len(arrived)]
+            if self._backward:
+                self._due[0] = self._reducer.mark_ready(arrived, self._streams if sends else None)
+
+    def _after_backward(self, backward: Backward, failure: object, *_: object) -> None:
+        with self._reducer.exclusive():
+            if self._backward is backward:
+                self._take_arrivals(sends=False)
+                self._backward, self._due[0] = None, 1
+                self._free.clear()
+                self._reducer.abandon_pass() if failure else self._reducer.end_pass()
+            elif not backward.has_reached_reducer and self._hooks:
+                self._connect()
+                self._reducer.note_empty_pass()
+
+
+def _settle_claims(key: int) -> None:
+    trackers = _claims[key]
+    for tracker in trackers:
+        config, others = tracker._reducer.config, (t for t in trackers if t is not tracker)
+        twins = [other._by_id[key] for other in others if other._reducer.config == config]
+        tracker._by_id[key].twins = twins
+        tracker._hook(key) if tracker is trackers[-1] else tracker._unhook(key)
+    if not trackers:
+        del _claims[key]

@@ -1,0 +1,7 @@
+"""When ranks communicate, and what. Of the policies that accept an optimizer, the last gets it."""
+
+from perseus.torch.reducer.policy import register
+from perseus.torch.sync import accumulation, adasum
+
+register(accumulation.Accumulation)
+register(adasum.Adasum)

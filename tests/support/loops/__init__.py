@@ -1,0 +1,1 @@
+"""Training loops that are drawn from a seed, run on ranks, and compared with one process."""
