@@ -24,9 +24,7 @@ def __getattr__(name: str) -> object:
 
 def _extend_torch() -> None:
     from perseus.torch import ddp
-    from perseus.torch.compat import dynamo
 
-    dynamo.install()
     ddp.install()
 
 

@@ -8,6 +8,7 @@ import torch
 
 import perseus.torch.horovod as hvd
 from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.rounds import Rounds
 from perseus.torch.reducer.tuning import Tuner
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
@@ -19,18 +20,21 @@ QUICK = 1e-3  # seconds, for those 4 MiB: the link is not what a step waits for
 
 def train_with_times(seconds_for, steps=45):
     """Returns the (buckets, lanes, is flat) that were used, in order."""
-    after_round, used = Tuner.after_round, []
+    after_round, time_round, used = Rounds.after_round, Tuner.after_round, []
+
+    def noting(rounds):
+        options = rounds.buckets[0].algorithm.options
+        used.append((len(rounds.buckets), options.lanes, options.is_flat))
+        after_round(rounds)
 
     def with_made_up_time(tuner, _):
-        buckets = feed.optimizer._wrapping.reducer.rounds.buckets
-        options = buckets[0].algorithm.options
-        used.append((len(buckets), options.lanes, options.is_flat))
         # Only the last rank does not wait for others, and the others' clocks say the opposite.
         own = seconds_for(*used[-1])
-        return after_round(tuner, own if hvd.rank() == hvd.size() - 1 else 100 - own)
+        return time_round(tuner, own if hvd.rank() == hvd.size() - 1 else 100 - own)
 
     feed, gradients = Feed(SHAPES), gradients_at(0, SHAPES)
-    with mock.patch.object(Tuner, "after_round", with_made_up_time):
+    timing = mock.patch.object(Tuner, "after_round", with_made_up_time)
+    with timing, mock.patch.object(Rounds, "after_round", noting):
         for _ in range(steps):
             feed.optimizer.zero_grad()
             feed.loss(gradients).backward()

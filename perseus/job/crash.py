@@ -12,17 +12,22 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-if TYPE_CHECKING:
-    from perseus.job.startup import Job
 
-_jobs: weakref.WeakSet[Job] = weakref.WeakSet()
+class _Job(Protocol):
+    @property
+    def engine(self) -> Any: ...
+    @property
+    def process_id(self) -> int: ...
+
+
+_jobs: weakref.WeakSet[_Job] = weakref.WeakSet()
 exits_with_failure = False
 _listeners: list[Callable[[BaseException], None]] = []
 
 
-def watch(job: Job) -> None:
+def watch(job: _Job) -> None:
     _jobs.add(job)
 
 

@@ -85,7 +85,7 @@ def test_ranks_with_no_pass_wait_in_a_collective_before_the_step(pools, shape, m
         weight = nn.Parameter(torch.zeros(1))
         optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
         for step in range(4):
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)  # torch cannot clip the values of no gradients
             if step % 2 == 0 or hvd.rank() == 0:
                 weight.sum().backward()
             assert meet() == hvd.size()

@@ -114,7 +114,7 @@ def edited_update(edit, term, synchronizes, **options):
 @on_every_rank
 def test_edits_that_differ_among_ranks_are_averaged_again(name, synchronizes):
     factor, edit = EDITS[name]
-    assert edited_update(edit, 30 * hvd.rank(), synchronizes) == [3 * factor + 30] * 5
+    assert edited_update(edit, 30 * hvd.rank() + 3, synchronizes) == [3 * factor + 33] * 5
 
 
 @pytest.mark.parametrize("synchronizes", [False, True], ids=["after backward", "after synchronize"])

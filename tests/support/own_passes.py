@@ -27,6 +27,13 @@ def on_each_rank(side, model, passes, ranks=None):
         parameter.grad = sum(grads) / hvd.size() if grads else None
 
 
+def with_gradient():
+    """Torch cannot clip the values of no gradients, as on a rank that has made no pass."""
+    tensor = torch.zeros(1)
+    tensor.grad = torch.zeros(1)
+    return tensor
+
+
 class Ending:
     """What a loop does from its loss to its update. The words of `how` say what."""
 
@@ -47,7 +54,7 @@ class Ending:
         if "clip norm" in self.how:
             nn.utils.clip_grad_norm_(model.parameters(), 0.2)
         if "clip value" in self.how:
-            nn.utils.clip_grad_value_(model.parameters(), 0.02)
+            nn.utils.clip_grad_value_([*model.parameters(), with_gradient()], 0.02)
         for parameter in model.parameters() if "clamp" in self.how else ():
             if parameter.grad is not None:
                 parameter.grad.data.clamp_(-0.02, 0.02)

@@ -93,17 +93,13 @@ class ReduceScatter(BucketAlgorithm):
             del by_rank[comm.index]
             others[0][0] = total if batch.bad_targets else math.sqrt(sum(by_rank))
 
-    def follow_edit(self, gradient: Gradient) -> torch.Tensor | None:
-        """Such as `p.grad = p.grad / n`."""
+    def is_shard(self, gradient: Gradient, is_replaced: bool) -> bool:
         grad = gradient.grad
-        if grad is not gradient.result:
-            others = [] if grad is None or grad.is_sparse else self._parts(gradient)[1]
-            if not others or others[0][1:].any() or any(each.any() for each in others[1:]):
-                raise RuntimeError(
-                    f"the gradient of {gradient.name!r} was replaced when this rank had only its "
-                    "shard of it. With a ShardedOptimizer, call optimizer.synchronize() before that"
-                )
-        return grad
+        if grad is None or grad.is_sparse or grad.shape != self.members[0].shape:
+            return False
+        own, (first, *others) = self._parts(gradient)
+        has_norm = not is_replaced or first[0] != 0 or not own.any()
+        return bool(has_norm) and not any(each.any() for each in (first[1:], *others))
 
     def reopen(self, gradient: Gradient) -> None:
         own, others = self._parts(gradient)

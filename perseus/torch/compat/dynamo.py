@@ -16,8 +16,10 @@ from perseus.torch.compat import release
 _COMPILER = "torch._dynamo"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# The compiler skips Perseus's own frames. This also keeps it from all that the function calls.
-untraced: Callable[[_Function], _Function] = torch._disable_dynamo
+
+def untraced(function: _Function) -> _Function:
+    """The compiler skips Perseus's own frames. This also keeps it from all that they call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def install() -> None:

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from perseus.torch.compat import release
+from perseus.torch.ddp.backend import BACKEND
 
-BACKEND = "perseus"
 # Before this, torch frees the Python half of a Work that C++ holds.
 _OLDEST_FOR_BACKEND = (2, 7)
 

@@ -12,7 +12,7 @@ from perseus.job.communicators import Communicator
 from perseus.job.of_group import GroupJob, seconds_of
 from perseus.job.startup import Job
 from perseus.torch.compat import distributed
-from perseus.torch.ddp import BACKEND
+from perseus.torch.ddp.backend import BACKEND
 
 # Others, such as MPI's and those that only pretend, have no store or no ranks behind it.
 _BACKENDS_WITH_STORE = {"gloo", "nccl", "ucc", BACKEND}

@@ -126,7 +126,7 @@ class Hook:
         for gradient, name in zip(gradients, names):
             gradient.name = name
         self._group = weakref.ref(ddp.process_group)
-        self._reducer.connect(job, comm, label, None)
+        self._reducer.connect(job, comm, label)
 
     def _take(self, bucket: Any) -> _Future:
         """DDP calls this for each bucket in turn."""

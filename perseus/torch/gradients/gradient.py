@@ -12,4 +12,4 @@ class Method:
     wire: Wire | None
     compressor: Any
     sparse_as_dense: bool
-    ranks: tuple[int, ...] | None
+    ranks: tuple[int, ...] | None = None  # the oldest pickles lack it

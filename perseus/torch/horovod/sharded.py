@@ -67,6 +67,6 @@ def ShardedOptimizer(
     )
     wrapping, substitution = sharded._wrapping, Substitution.of(plain)
     wrapping.configure(shards=True)
-    substitution.shards = substitution.shards or Shards(wrapping.reducer, wrapping.label)
+    substitution.shards = substitution.shards or Shards(wrapping.reducer, wrapping.label.text())
     substitution.shards.reducer = wrapping.reducer
     return sharded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -24,14 +23,13 @@ from perseus.torch.optim.extensions import OptimizerExtension, Order, parameters
 from perseus.torch.optim.substitution import Substitution
 from perseus.torch.reducer import policy
 from perseus.torch.reducer.config import ReducerConfig
+from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.reducer import Reducer
 from perseus.torch.reducer.replicas import OptimizerState
 from perseus.torch.reducer.stragglers import Stopwatch
 from perseus.torch.reducer.tracker import Tracker
 
 NamedParameters = Iterable[tuple[str, torch.Tensor]]
-
-_label_counts = collections.Counter[tuple[str, object]]()
 
 
 class Wrapping(OptimizerExtension):
@@ -50,10 +48,7 @@ class Wrapping(OptimizerExtension):
             functools.partial(parameters_of, plain),
         )
         self.tracker = Tracker(self.reducer, listed, names, self._try_to_connect)
-        # Ranks may build their optimizers in different orders, and two may share all names.
-        self.label = f"optimizer of {min(self.tracker.name_all().values(), default='')}"
-        _label_counts[self.label, options.ranks] += 1
-        self._ordinal = _label_counts[self.label, options.ranks]
+        self.label = Label(min(self.tracker.name_all().values(), default=""), options.ranks)
         grad_scaling.install()
         extensions.add(plain, self)
 
@@ -81,6 +76,8 @@ class Wrapping(OptimizerExtension):
     def release(self) -> None:
         extensions.of(self.plain).remove(self)
         self.tracker.release()
+        self.label.release()
+        del self.plain
 
     def _get_state(self) -> OptimizerState:
         own = [store for each in extensions.of(self.plain) for store in each.state()]
@@ -95,8 +92,8 @@ class Wrapping(OptimizerExtension):
         comm, rounds = reducer.config.comm_in(job) if job else None, reducer.rounds
         if not (job and comm and (comm.size > 1 or job.settings.has_work_alone)):
             reducer.disconnect()
-        elif not rounds or (rounds.context.comm, rounds.epoch) != (comm, job.comms.epoch):
-            reducer.connect(job, comm, self.label, self._ordinal)
+        elif not rounds or (rounds.context.comm, rounds.epoch[1]) != (comm, job.comms.epoch):
+            reducer.connect(job, comm, self.label)
 
     def _try_to_connect(self) -> None:
         try:
@@ -119,12 +116,12 @@ class Wrapping(OptimizerExtension):
         job, reducer = current.job(), self.reducer
         with reducer.exclusive():
             self._note_use()
+        if job.settings.carrying and (shared := self.tracker.shared_with_younger()):
+            raise SettingsError(
+                f"{job.settings.carrying[0]} cannot go with a parameter in two optimizers, "
+                f"each of which would keep a residual of its gradient: {shared.name!r}"
+            )
         for gradient in self.tracker.unwatched():
-            if job.settings.carrying:
-                raise SettingsError(
-                    f"{job.settings.carrying[0]} cannot go with a parameter in two optimizers, "
-                    f"each of which would carry its gradient over: {gradient.name!r}"
-                )
             gradient.parameter.grad  # noqa: B018  the other optimizer then finishes its round
         with reducer.exclusive():
             placeholders.drop(each.parameter for each in reducer.gradients)

@@ -62,13 +62,17 @@ class Substitution(OptimizerExtension):
     def _step(self, original: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
+        self._update(original, args, kwargs)
+        return loss
+
+    @dynamo.untraced  # its stand-ins are new tensors in each step
+    def _update(self, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         extensions.of(self.plain).make_innermost(self.plain)  # no other hook is to see stand-ins
         try:
-            dynamo.untraced(original)(*args, **kwargs)
+            original(*args, **kwargs)
         finally:
             self._depth = 0
             self._undo.close()
-        return loss
 
     def before_update(self, optimizer: Any, has_closure: bool) -> None:
         self._depth += 1

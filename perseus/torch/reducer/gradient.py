@@ -25,8 +25,8 @@ OWN, HELD, REDUCED, REOPENED = Status
 class PartialResult(Protocol):
     """An algorithm that has left a rank only its shard of a result."""
 
-    def follow_edit(self, gradient: Gradient) -> torch.Tensor | None:
-        """Returns `.grad`, or raises if the program has replaced it by what is no shard."""
+    def is_shard(self, gradient: Gradient, is_replaced: bool) -> bool:
+        """Whether `.grad` is still of that form, as after `p.grad = p.grad / n`."""
 
     def reopen(self, gradient: Gradient) -> None:
         """Makes `.grad` this rank's share of the result."""

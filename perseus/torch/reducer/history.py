@@ -19,9 +19,7 @@ from perseus.torch.ops import checksum, collectives, objects
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context
-from perseus.torch.reducer.vote import Flag, Vote
-
-POSITION, BASIS, EDIT = range(3)  # of `History.numbers`
+from perseus.torch.reducer.vote import Flag, Number, Vote
 
 
 @dataclasses.dataclass
@@ -31,6 +29,8 @@ class History:
     basis: int = 0  # how many rounds' results `.grad` is built on
     is_committed: bool = False  # by `synchronize()`, after which a rank has no sum of its own
     is_restorable: bool = True  # that sum lacks no edit which was made before the last round
+    was_due: bool = False  # a pass has completed a window, so the program expects averages
+    is_uneven: bool = False  # a round was made of different passes
     is_owed: bool = False  # the program expects the average, and has not got it
     is_misled: bool = False  # and has edited this rank's own gradients in its place
     may_differ: bool = False  # `.grad` may differ among the ranks, whatever `edit` says
@@ -59,6 +59,16 @@ class History:
         self.passes, self.live_passes = self.passes + 1, self.live_passes + 1
         self.has_advanced, self.is_owed, self.has_read = True, False, False
 
+    def note_untraceable_edit(self) -> None:
+        """Of a result that a pass has added to."""
+        self.is_restorable = False
+        self.may_differ |= bool(self.basis)
+
+    @property
+    def can_restore_alone(self) -> bool:
+        is_plain = not (self.edit or self.is_committed or self.may_differ)
+        return bool(self.basis) and self.is_restorable and is_plain
+
     def note_round(self, has_result: bool) -> None:
         self.is_restorable = not self.basis or (self.is_restorable and not self.edit)
         self.basis += has_result
@@ -67,7 +77,8 @@ class History:
 
     def note_vote(self, vote: Vote) -> None:
         """Of a round that was made."""
-        self.may_differ |= not vote.agrees_on(EDIT)
+        self.may_differ |= not vote.agrees_on(Number.EDIT)
+        self.is_uneven |= not vote.agrees_on(Number.POSITION)
         if not vote.is_final:
             self.is_late = vote.stage is Flag.STEP
 
@@ -76,7 +87,9 @@ class History:
 
     def restored(self) -> History:
         has_lost_edit = self.has_lost_edit or bool(self.edit and not self.is_committed)
-        return History(self.passes, self.live_passes, has_lost_edit=has_lost_edit)
+        return History(
+            self.passes, self.live_passes, was_due=self.was_due, has_lost_edit=has_lost_edit
+        )
 
     def committed(self) -> History:
         return History(basis=self.basis, is_committed=bool(self.basis))
@@ -93,9 +106,11 @@ def _refuse(context: Context, ranks: Sequence[int], what: str) -> NoReturn:
 
 def is_in_doubt(vote: Vote, own: History) -> bool:
     """Whether to ask `must_restore`."""
-    is_unusual = not (vote.agrees_on(EDIT) and all(vote.marks))
+    is_unusual = not (vote.agrees_on(Number.EDIT) and all(vote.marks))
     builds_on_result = bool(own.basis) and any(vote.used)
-    return Flag.MISLED in vote or not vote.agrees_on(BASIS) or (builds_on_result and is_unusual)
+    return (
+        Flag.MISLED in vote or not vote.agrees_on(Number.BASIS) or (builds_on_result and is_unusual)
+    )
 
 
 def must_restore(context: Context, own: History) -> bool:
@@ -109,12 +124,17 @@ def must_restore(context: Context, own: History) -> bool:
     is_premature = any(each.edit and not each.has_advanced for each in everyone) and any(
         each.basis and each.has_advanced and not each.edit for each in everyone
     )
+    # Or it has edited a result on its way to a further pass, which others have not made.
+    is_uneven = any(x.is_uneven for x in everyone) or len({x.passes for x in everyone}) > 1
+    is_partial = len({each.edit for each in everyone}) > 1 and any(
+        each.edit and each.has_advanced and not each.is_committed for each in everyone
+    )
     has_discarded = len({each.basis for each in everyone}) > 1
     # A rank that has joined would count as zero in the earlier result too.
     would_shrink = len(by_rank) < context.comm.size and any(
         each.has_advanced and not each.is_committed for each in everyone
     )
-    if not (is_premature or has_discarded or would_shrink):
+    if not (is_premature or (is_uneven and is_partial) or has_discarded or would_shrink):
         return False
 
     def is_stuck(each: History) -> bool:

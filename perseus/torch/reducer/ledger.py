@@ -12,7 +12,7 @@ from perseus.torch.compat.grad_access import Access
 from perseus.torch.ops import checksum
 from perseus.torch.reducer import nan_check
 from perseus.torch.reducer.edits import Edits
-from perseus.torch.reducer.gradient import HELD, OWN, REDUCED, REOPENED, Gradient
+from perseus.torch.reducer.gradient import HELD, OWN, REDUCED, REOPENED, Gradient, PartialResult
 from perseus.torch.reducer.history import History
 from perseus.torch.reducer.policy import SyncPolicy
 from perseus.torch.reducer.rounds import Delivery
@@ -24,6 +24,8 @@ class Ledger:
         self._gradients, self._step, self._keeps_own = gradients, step, keeps_own
         self.history, self.edits = History(), Edits(gradients)
         self._own: dict[Gradient, torch.Tensor | None] = {}  # the sum of this rank's own passes
+        self._shares: set[Gradient] = set()  # whose `_own` began as a share of a committed result
+        self._used_shards: list[tuple[Gradient, PartialResult, int]] = []  # with the id of `.grad`
 
     def reset(self, gradients: Iterable[Gradient]) -> None:
         """Whatever they hold now counts as this rank's own."""
@@ -31,17 +33,31 @@ class Ledger:
             gradient.status = OWN
             gradient.result = gradient.partial = gradient.culprits = None
             self._own.pop(gradient, None)
+            self._shares.discard(gradient)
 
     def clear(self, history: History) -> None:
         """The gradients have been used, or thrown away."""
         self.reset([each for each in self._gradients if each.status is not OWN])
         self._step.drop_proposals()
-        self._step.known_scale, self.history = None, history
+        self._step.known_scale, self.history, self._used_shards = None, history, []
+
+    def note_step(self) -> None:
+        shards = [(each, each.partial, id(each.grad)) for each in self._gradients if each.partial]
+        self.clear(History())
+        self._used_shards = shards
+
+    def _reopen_used_shards(self) -> None:
+        """A program that does not zero its gradients after a step goes on adding to them."""
+        while self._used_shards:
+            gradient, partial, identity = self._used_shards.pop()
+            if partial.is_shard(gradient, is_replaced=id(gradient.grad) != identity):
+                partial.reopen(gradient)
 
     def commit(self) -> None:
         """No round will be undone any more."""
         self.history = self.history.committed()
         self._own.clear()
+        self._shares.clear()
 
     def find_pinned(self) -> set[Gradient]:
         def is_pinned(gradient: Gradient) -> bool:
@@ -53,6 +69,7 @@ class Ledger:
 
     def review(self, is_voting: bool) -> bool:
         """Takes account of the program's edits. Returns False if it has zeroed all gradients."""
+        self._reopen_used_shards()
         edits, history = self.edits, self.history
         history.has_looked |= bool(edits.accesses - {Access.DROP})
         history.has_read |= Access.OTHER in edits.accesses
@@ -67,11 +84,17 @@ class Ledger:
             if is_zeroed or gradient.grad is None:
                 gradient.held.propose(None)
                 gradient.residual.propose(None)
-            elif gradient.partial:
-                gradient.result = gradient.partial.follow_edit(gradient)
+            elif gradient.partial and gradient.grad is not gradient.result:
+                if not gradient.partial.is_shard(gradient, is_replaced=False):
+                    raise RuntimeError(
+                        f"the gradient of {gradient.name!r} was replaced when this rank had only "
+                        "its shard of it. With a ShardedOptimizer, call optimizer.synchronize() "
+                        "before that"
+                    )
+                gradient.result = gradient.grad
         history.is_misled |= history.is_owed and is_changed
         if history.has_advanced:
-            history.is_restorable = False
+            history.note_untraceable_edit()
         elif history.basis and self._keeps_own:
             whole = (
                 each for each in self._gradients if each.status is REDUCED and not each.partial
@@ -127,7 +150,9 @@ class Ledger:
                     gradient.assign(own)
                 else:
                     grad.detach().copy_(own)
+                is_share = gradient in self._shares
                 self.reset([gradient])
+                gradient.status = REOPENED if is_share else OWN
             elif gradient.status is REDUCED:
                 self.reopen(gradient, policy)
         self.history = self.history.restored()
@@ -139,8 +164,10 @@ class Ledger:
             bad_sources += [gradients[index] for index in batch.bad_sources]
             bad_results += [gradients[index] for index in batch.bad_targets]
             for gradient, own in zip(gradients, owns):
-                if keeps and gradient.status is OWN:
+                if keeps and (gradient.status is OWN or gradient not in self._own):
                     self._own[gradient] = own
+                    if gradient.status is REOPENED:
+                        self._shares.add(gradient)
                 gradient.status, gradient.result = REDUCED, gradient.grad
                 gradient.partial = batch.partial
         self._note_culprits(context, bad_sources, bad_results)

@@ -21,11 +21,12 @@ from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.edits import Edits
 from perseus.torch.reducer.gradient import OWN, REDUCED, Gradient
 from perseus.torch.reducer.history import History
+from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.ledger import Ledger
 from perseus.torch.reducer.replicas import OptimizerState, Replicas
 from perseus.torch.reducer.rounds import NEVER, Rounds
 from perseus.torch.reducer.step_state import Context, StepState
-from perseus.torch.reducer.vote import Flag, Vote
+from perseus.torch.reducer.vote import Flag, Number, Vote
 
 
 class State(enum.Enum):
@@ -82,9 +83,10 @@ class Reducer:
         else:
             grad_access.unwatch(self.on_access)
 
-    def connect(self, job: Job, comm: Communicator, label: str, ordinal: int | None) -> None:
+    def connect(self, job: Job, comm: Communicator, label: str | Label) -> None:
         self.disconnect()
-        self.rounds = Rounds(Context(job, comm, label, self.config, self.step), ordinal)
+        text, provisional = (label, None) if isinstance(label, str) else (label.text(), label)
+        self.rounds = Rounds(Context(job, comm, text, self.config, self.step), provisional)
 
     def disconnect(self) -> None:
         with contextlib.suppress(HorovodInternalError, ValueError):  # the job may be over
@@ -154,10 +156,10 @@ class Reducer:
 
     def end_pass(self) -> None:
         if not (self._sends and self.rounds):
-            return self._enter(State.LOCAL)
+            return self._keep_local()
         if self._is_lockstep:
             return self._decide(Flag.STEP)
-        replay = self.rounds.running_replay
+        replay, self._ledger.history.was_due = self.rounds.running_replay, True
         self._post(Flag.BACKWARD)
         seconds = self._patience if self._is_guarded and not replay else -1
         if self._wait(_BACKWARD_GIVES_WAY, seconds):
@@ -177,7 +179,13 @@ class Reducer:
         """It has raised. What it has added so far counts, unless the program zeroes it."""
         with contextlib.suppress(HorovodInternalError):
             self._cancel("a backward pass ended halfway")
+        self._keep_local()
+
+    def _keep_local(self) -> None:
         self._enter(State.LOCAL)
+        if self._ledger.history.was_due:
+            self.hand_back()
+            self._ledger.history.is_owed = bool(self._pinned)  # no first use would show
 
     def note_empty_pass(self) -> None:
         """Such as of a constant loss. The program may go on to clip the others' gradients."""
@@ -217,7 +225,10 @@ class Reducer:
         assert self.rounds
         self.take_arrivals()
         self._pinned.add(gradient)
-        self._ledger.history.is_restorable = False
+        if self._ledger.history.can_restore_alone:  # an earlier round's result is not its own
+            self.rounds.recall(f"a hook has used the gradient of {gradient.name!r}")
+            self._ledger.restore(self.rounds.policy)
+        self._ledger.history.note_untraceable_edit()
         gradient.is_late |= gradient.arrival > self._arrivals_before_pass
         bucket = self.rounds.bucket_of.get(gradient)
         if bucket and not autograd.is_in_layer_hook() and bucket.wait_for_result():
@@ -230,7 +241,8 @@ class Reducer:
         ledger, clips = self._ledger, access is Access.CLIP
         if (clips or self.state is State.DEFERRED) and ledger.edits.may_zero():
             self.review(is_voting=True)
-        is_wanted = (clips or self._reads_averages) and not ledger.history.is_owed
+        is_expected = self._reads_averages or ledger.history.was_due
+        is_wanted = clips or (is_expected and not ledger.history.is_owed)
         if self.state is State.REDUCED or (self.state is State.LOCAL and not is_wanted):
             return
         with torch.inference_mode(False):
@@ -254,7 +266,7 @@ class Reducer:
             self._ledger.note_whole(self.rounds.gather())
 
     def hand_back(self) -> None:
-        """After `synchronize()`, if the program runs before the step."""
+        """Before the program runs again, as after its `synchronize()`."""
         self._pinned = self._ledger.find_pinned()
         self._watch_pinned()
 
@@ -289,7 +301,7 @@ class Reducer:
             self.step.commit(updates)
             for gradient in self.gradients if updates and policy.window > 1 else ():
                 gradient.held.clear()
-        self._ledger.clear(History())
+        self._ledger.note_step()
         self._enter(State.IDLE)
         if updates and not self.config.shards:
             self._check_replicas(may_communicate)
@@ -359,7 +371,11 @@ class Reducer:
         """Calls off what is in flight. A round that all ranks have voted for is completed."""
         while vote := self._vote:
             vote.handle.withdraw()
-            self._take(vote, votes_again=False)
+            try:
+                self._take(vote, votes_again=False)
+            except HorovodInternalError:  # that the job is over must not keep `.grad` from use
+                if self.rounds and not self.rounds.context.job.engine.ending():
+                    raise
         if self.rounds:
             self.rounds.recall(why)
 
@@ -396,8 +412,8 @@ class Reducer:
     def _count(self, vote: Vote) -> None:
         """All ranks take the same branch."""
         assert self.rounds
-        rounds, ledger, is_even = self.rounds, self._ledger, vote.agrees_on(history.POSITION)
-        rounds.count(vote)
+        rounds, ledger = self.rounds, self._ledger
+        is_even = rounds.count(vote)
         if self._has_timed_out:
             patience, self._has_timed_out = self._patience * (2 if is_even else 1 / 4), False
             self._patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
@@ -448,7 +464,7 @@ class Reducer:
         """No rank has a further pass to make."""
         assert self.rounds
         rounds, past = self.rounds, self._ledger.history
-        may_differ = past.may_differ or Flag.MAY_DIFFER in vote or not vote.agrees_on(history.EDIT)
+        may_differ = past.may_differ or Flag.MAY_DIFFER in vote or not vote.agrees_on(Number.EDIT)
         if may_differ and not rounds.policy.holds:
             history.reconcile(rounds.context, past, rounds.planned)
         if self._reads_averages is None and Flag.UNREAD not in vote:

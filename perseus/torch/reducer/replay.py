@@ -17,7 +17,7 @@ from perseus.job import summary
 from perseus.torch.reducer.bucket import Bucket
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context
-from perseus.torch.reducer.vote import Flag, Vote
+from perseus.torch.reducer.vote import Flag, Number, Vote
 
 _EQUAL_ROUNDS = 3
 
@@ -52,11 +52,13 @@ class Replay:
         comm, marks = self._context.comm, vote.marks
         if self.is_on:
             for rank, mark in zip(comm.ranks, marks):
-                if mark != marks[comm.index] or not vote.agrees_on(0):
+                if mark != marks[comm.index] or not vote.agrees_on(Number.POSITION):
                     self.depart(f"rank {rank} {'is at another step' if mark else 'has joined'}")
             self.steps += vote.is_final
         elif any(vote.used):
-            is_plain = vote.agrees_on(0) and not (Flag.NEEDS_PLAN in vote or Flag.RECALLED in vote)
+            is_plain = vote.agrees_on(Number.POSITION) and not (
+                Flag.NEEDS_PLAN in vote or Flag.RECALLED in vote
+            )
             is_equal = is_plain and all(mark & _AS_BEFORE for mark in marks)
             self._equal_rounds = self._equal_rounds + 1 if is_equal else 1
             self._own, self._pooled = self._next_own, bytes(vote.used)

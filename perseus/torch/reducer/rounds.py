@@ -8,8 +8,10 @@ rank used is not sent.
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import time
+import weakref
 from collections.abc import Collection, Sequence
 
 import torch
@@ -23,11 +25,12 @@ from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm
 from perseus.torch.reducer.bucket import Bucket, Pinned
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import OWN, Gradient
+from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.layout import BucketLayout
 from perseus.torch.reducer.replay import Replay
 from perseus.torch.reducer.step_state import Context
 from perseus.torch.reducer.tuning import Tuner
-from perseus.torch.reducer.vote import Flag, Vote
+from perseus.torch.reducer.vote import Flag, Number, Vote
 from perseus.torch.reducer.wire_scale import AutomaticScales
 
 NEVER = 1 << 62
@@ -36,11 +39,10 @@ Delivery = tuple[Batch, Sequence["torch.Tensor | None"]]  # with what `.grad` he
 
 
 class Rounds:
-    def __init__(self, context: Context, ordinal: int | None) -> None:
-        """`ordinal` counts this rank's optimizers of one label. Another rank may have built or
-        copied more, so the label gets its number only in the first vote.
-        """
-        self.context, self.epoch, self._ordinal = context, context.job.comms.epoch, ordinal
+    def __init__(self, context: Context, label: Label | None) -> None:
+        """With a `label`, that of the context is provisional."""
+        self.context, self._label = context, label
+        self.epoch = weakref.ref(context.job), context.job.comms.epoch
         settings = context.job.settings
         self.policy = policy.choose(settings, context.config)(context)
         self.layout: BucketLayout | None = None
@@ -93,13 +95,16 @@ class Rounds:
         """Calls off what is in flight of this gradient's bucket, or of all."""
         buckets = self.buckets if gradient is None else [self.bucket_of.get(gradient)]
         sent = [each for each in buckets if each and each.batch]
-        if sent and (replay := self.running_replay):
+        engine = self.context.job.engine
+        if sent and (replay := self.running_replay) and not engine.ending():
             replay.depart(why)
         handles = [each.algorithm.handle for each in sent if each.algorithm.handle]
         for handle in handles:
             handle.withdraw()
         for handle in handles:
-            if handle.wait() and not handle.is_withdrawn():
+            with contextlib.suppress(HorovodInternalError):  # the next vote tells of a failure
+                handle.wait()
+            if not handle.is_withdrawn():
                 self.flags.add(Flag.RECALLED)
         for bucket in sent:
             bucket.forget()
@@ -107,7 +112,6 @@ class Rounds:
     def vote(
         self, flags: set[Flag], numbers: tuple[int, ...], gradients: Sequence[Gradient]
     ) -> Vote:
-        """`numbers` begin with how far this rank is in the step."""
         context, used = self.context, bytearray()
         if context.job.settings.perf_check_steps and self.gpu is not None:
             cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
@@ -129,9 +133,10 @@ class Rounds:
         if self.layout:  # until then it may differ, after a join
             flags.add(Flag.HOLDS if self.policy.holds else Flag.UPDATES)
         mark = self.replay.sign(bytes(used), flags, misfits) if self.replay else 1
-        if self._ordinal is not None:
-            mark = self._ordinal % 255 + 1
-            numbers = (numbers[0] << 8 | mark, *numbers[1:])
+        rivals, younger = self._label.count_rivals(self.epoch) if self._label else (0, 0)
+        if not rivals:
+            flags.add(Flag.HAS_NO_RIVAL)
+        mark, numbers = self._label.proposed_number if self._label else mark, (*numbers, younger)
         return Vote(context.comm, f"{context.label}.vote", flags, numbers, mark, bytes(used))
 
     def _call_up_unused(self, gradients: Sequence[Gradient], is_at_step: bool) -> None:
@@ -145,7 +150,8 @@ class Rounds:
             elif has_work and bucket and bucket.algorithm.is_due(gradient):
                 gradient.assign(torch.zeros_like(gradient.parameter))
 
-    def count(self, vote: Vote) -> None:
+    def count(self, vote: Vote) -> bool:
+        """Returns whether the ranks have made the same passes."""
         self.flags.discard(Flag.RECALLED)
         if Flag.HOLDS in vote and Flag.UPDATES in vote:
             reason = (
@@ -157,6 +163,9 @@ class Rounds:
             raise HorovodInternalError(reason)
         if self.replay:
             self.replay.count(vote)
+        # Or else the ranks' passes may have reached different optimizers.
+        is_one_optimizer = Flag.HAS_NO_RIVAL in vote or vote.agrees_on(Number.YOUNGER_RIVALS)
+        return is_one_optimizer and vote.agrees_on(Number.POSITION)
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         """All ranks have voted for it, so no wait can be in vain."""
@@ -201,10 +210,9 @@ class Rounds:
     def plan(self, gradients: Sequence[Gradient], vote: Vote) -> None:
         """All ranks call this, with nothing in flight."""
         context, settings = self.context, self.context.job.settings
-        if self._ordinal is not None:
-            number = next(filter(None, vote.marks))
-            context.label = context.label.replace("optimizer", f"optimizer {number}", 1)
-            self._ordinal = None
+        if self._label:
+            context.label = self._label.text(next(filter(None, vote.marks)))
+            self._label.numbered_in, self._label = self.epoch, None
         root, is_deterministic = negotiation.agree_on_progress(context)
         runs = negotiation.agree_on_members(context, gradients, root)
         self.layout, self._tuner = BucketLayout(self.policy, runs), None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -18,6 +19,7 @@ from perseus.torch.reducer.reducer import Reducer
 
 # The trackers of each parameter, by its id. The last has the hooks, so two never send at once.
 _claims: dict[int, list[Tracker]] = {}
+_counter = itertools.count()
 
 
 class Tracker:
@@ -34,7 +36,7 @@ class Tracker:
     ) -> None:
         """`connect` readies the reducer for the job."""
         self._reducer, self._list_parameters, self._connect = reducer, list_parameters, connect
-        self.names = names
+        self.names, self._serial = names, next(_counter)
         self._listed: Sequence[torch.Tensor] = ()
         self._lazy: Sequence[torch.Tensor] = ()
         self._by_id: dict[int, Gradient] = {}
@@ -101,6 +103,11 @@ class Tracker:
         if len(self._reducer.watched) == len(self._by_id):
             return []
         return [each for key, each in self._by_id.items() if key not in self._reducer.watched]
+
+    def shared_with_younger(self) -> Gradient | None:
+        keys = (key for key in self._by_id if _claims[key][1:])
+        found = (key for key in keys if any(each._serial > self._serial for each in _claims[key]))
+        return next((self._by_id[key] for key in found), None)
 
     def release(self) -> None:
         """Lets go of the tensors and the job now, as cycles keep this object until a collection."""

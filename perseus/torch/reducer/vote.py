@@ -29,6 +29,16 @@ class Flag(enum.IntEnum):
     MAY_DIFFER = enum.auto()
     UNREAD = enum.auto()
     CHECK_DUE = enum.auto()  # of the replicas
+    HAS_NO_RIVAL = enum.auto()  # see Label
+
+
+class Number(enum.IntEnum):
+    """What a round's vote compares. History has the first three."""
+
+    POSITION = 0
+    BASIS = 1
+    EDIT = 2
+    YOUNGER_RIVALS = 3
 
 
 _OPTIONS = ReduceOptions(ReduceOp.MAX, is_gradient=True)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from support.loops.program import CLAMP, CLAMP_EARLIER, ZEROING, Pass
+from support.own_passes import with_gradient
 
 WIDTH, TOKENS = 6, 3
 FIRST_SCALE = 64.0
@@ -174,7 +175,7 @@ class Loop:
         if how == "clip_grad_norm_":
             nn.utils.clip_grad_norm_(parameters, 0.5)
         elif how == "clip_grad_value_":
-            nn.utils.clip_grad_value_(parameters, 0.1)
+            nn.utils.clip_grad_value_([*parameters, with_gradient()], 0.1)
         elif how in (CLAMP, CLAMP_EARLIER):
             for grad in earlier_grads or self.grads():
                 grad.data.clamp_(-0.1, 0.1)

@@ -34,7 +34,9 @@ class _OneProcess(Loop):
         program, step = self.program, self.step
         share = 1 if program.sums else 1 / len(program.members)
         self.set_gradients([self.own_gradients(rank) for rank in step.actions], share)
-        is_average = program.is_even(step) and program.is_complete(step)
+        # To zero by hand is a use of `.grad`, which may end a round that others then read.
+        is_calm = program.is_even(step) and not step.has_action("grad.zero_()", "grad.data.zero_()")
+        is_average = is_calm and program.is_complete(step)
         if is_average and program.window == 1 and not program.is_sharded:
             self.record.reads[index] = self.model.head.grad.double().numpy() / self.factor
         if self.scaler:

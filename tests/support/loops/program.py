@@ -135,8 +135,9 @@ class Program:
         return min(map(count_kept, step.actions.values())) >= self.declared_passes
 
     def may_refuse(self, step):
+        last = [run[-1] for actions in step.actions.values() for run in runs(actions)[-1:] if run]
         if self.is_even(step):
-            return False
+            return step.edit == CLAMP_EARLIER and any(each.kind == "raising" for each in last)
         # An edit of an average that later passes add to cannot be traced back to one rank.
         if step.has_action("halve") or step.hook_edit == "halve":
             return True
@@ -147,9 +148,15 @@ class Program:
         # In the remaining cases no rank sees the final average before step().
         everyone = [runs(actions) for actions in step.actions.values()]
         if step.edit in CLIPS:
-            return step.collective_after_edit and not all(own[-1] for own in everyone)
+            return step.collective_after_edit
         discarded = [each for own in everyone for run in own[:-1] for each in run]
-        return step.collective_after_edit or any(each.kind == "whole" for each in discarded)
+        has_read = step.reader is not None or step.has_action("read")
+        has_given_way = has_read and step.collective_before_edit
+        return (
+            has_given_way
+            or step.collective_after_edit
+            or any(each.kind == "whole" for each in discarded)
+        )
 
     def __str__(self):
         lines = [_differences(self)]

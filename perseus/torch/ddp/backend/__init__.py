@@ -1,1 +1,3 @@
 """The backend "perseus" of torch.distributed."""
+
+BACKEND = "perseus"

@@ -14,8 +14,7 @@ from perseus._core import Kind
 from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
 from perseus.torch.compat import distributed
-from perseus.torch.ddp import BACKEND
-from perseus.torch.ddp.backend import futures, operations
+from perseus.torch.ddp.backend import BACKEND, futures, operations
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
 from perseus.torch.ddp.backend.membership import Membership
