@@ -60,14 +60,15 @@ def test_hooks_can_tell_the_running_pass(weight):
 
 def test_parameter_hooks_come_last_and_outlast_a_swap(weight):
     seen = []
-    hooks = autograd.ParameterHooks(weight, lambda _: seen.append(1), lambda _: seen.append(3))
+    hooks = [autograd.ParameterHook(weight, lambda _, x=x: seen.append(x), x == 3) for x in (1, 3)]
     weight.register_hook(lambda _: seen.append(0))
     weight.register_post_accumulate_grad_hook(lambda _: seen.append(2))
     if hasattr(torch.utils, "swap_tensors"):
         torch.utils.swap_tensors(weight, nn.Parameter(torch.zeros(3)))
-    hooks.refresh()
+    autograd.HookSet(hooks).refresh()
     weight.sum().backward()
-    hooks.remove()
+    for hook in hooks:
+        hook.remove()
     weight.sum().backward()
     assert seen == [0, 1, 2, 3, 0, 2]
 

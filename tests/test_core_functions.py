@@ -37,3 +37,21 @@ def test_a_checksum_is_of_the_bytes_and_not_of_their_addresses():
     assert checksum(x, empty) == checksum(x.clone(), empty) != checksum(-x, empty)
     with pytest.raises(ValueError, match="as many sizes as addresses"):
         _core.checksum([x.data_ptr()], [])
+
+
+@pytest.mark.parametrize("offset", [0, 3])
+def test_memory_is_backed_up_and_swapped(offset):
+    def places(*lists):
+        return [[each.data_ptr() for each in tensors] for tensors in lists]
+
+    sizes = [1, 16, 1000]
+    first = [torch.arange(size).to(torch.uint8) for size in sizes]
+    second = [torch.zeros(size + offset, dtype=torch.uint8)[offset:] for size in sizes]
+    assert _core.back_up(*places(first, second), sizes)
+    assert all(map(torch.equal, first, second))
+    assert not _core.back_up(*places([first[2][8:], first[2]], second[1:]), [16, 9])
+    for each in first:
+        each.fill_(7)
+    _core.swap_memory(*places(first, second), sizes)
+    assert [each.tolist() for each in first] == [[i % 256 for i in range(n)] for n in sizes]
+    assert all((each == 7).all() for each in second)

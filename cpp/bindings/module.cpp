@@ -14,6 +14,7 @@
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
 #include "kernels/checksum.h"
+#include "kernels/copies.h"
 #include "kernels/orthonormalize.h"
 #include "support/time_slice.h"
 
@@ -44,15 +45,28 @@ void set_seconds(Options& options, double timeout, double stall_warning, double 
   options.stall_limit = stall_limit > 0 ? from_seconds(stall_limit) : Duration::max();
 }
 
-void swap_memory(const std::vector<uintptr_t>& first, const std::vector<uintptr_t>& second,
-                 const std::vector<size_t>& sizes) {
+using Addresses = std::vector<uintptr_t>;
+
+std::vector<PiecePair> pairs_at(const Addresses& first, const Addresses& second,
+                                const std::vector<size_t>& sizes) {
+  std::vector<PiecePair> pairs;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    char* const begin = reinterpret_cast<char*>(first.at(i));
-    std::swap_ranges(begin, begin + sizes[i], reinterpret_cast<char*>(second.at(i)));
+    pairs.push_back(
+        {reinterpret_cast<char*>(first.at(i)), reinterpret_cast<char*>(second.at(i)), sizes[i]});
   }
+  return pairs;
 }
 
-uint64_t checksum_at(const std::vector<uintptr_t>& addresses, const std::vector<size_t>& sizes) {
+void swap_memory(const Addresses& first, const Addresses& second,
+                 const std::vector<size_t>& sizes) {
+  swap_pieces(pairs_at(first, second, sizes));
+}
+
+bool back_up(const Addresses& from, const Addresses& to, const std::vector<size_t>& sizes) {
+  return back_up_pieces(pairs_at(from, to, sizes));
+}
+
+uint64_t checksum_at(const Addresses& addresses, const std::vector<size_t>& sizes) {
   if (addresses.size() != sizes.size()) {
     throw std::invalid_argument("checksum() needs as many sizes as addresses");
   }
@@ -150,6 +164,7 @@ void define_setup(py::module_& module) {
   });
   module.def("checksum", checksum_at, py::call_guard<py::gil_scoped_release>());
   module.def("swap_memory", swap_memory, py::call_guard<py::gil_scoped_release>());
+  module.def("back_up", back_up, py::call_guard<py::gil_scoped_release>());
   module.def("hide_mpi_from_children", hide_mpi_from_children);
   module.def("set_time_slice", set_time_slice);
   module.def("start", start);

@@ -16,7 +16,7 @@ class Allreduce(BucketAlgorithm):
         return True
 
     def start(self, batch: Batch) -> None:
-        self.allreduce(batch.sources, batch.targets, streams=batch.streams)
+        self.allreduce(batch.sources, batch.targets, streams=batch.streams, places=batch.places)
 
     def finalize(self, batch: Batch) -> None:
         assert self.handle

@@ -9,15 +9,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
 
 _C: Any = torch._C
+_MOST_NODES_OF_A_CONSTANT = 32
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,10 +28,19 @@ class Backward:
     """A call of `backward()` or `autograd.grad()`, with the `backward()` calls nested in it."""
 
     accumulates: bool  # it adds to `.grad`
+    roots: Sequence[Any] = ()
     exits: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    has_reached_reducer: bool = False
     loss_scale: float = 1.0
     scaled_by: Any = None
+
+    def is_constant(self) -> bool:
+        """Whether the loss is a few operations on what is no parameter, such as a zero."""
+        nodes = [getattr(root, "grad_fn", None) for root in self.roots]
+        for node in itertools.islice(nodes, _MOST_NODES_OF_A_CONSTANT):
+            if isinstance(getattr(node, "variable", None), torch.nn.Parameter):
+                return False
+            nodes += [each for each, _ in node.next_functions if each] if node else []
+        return len(nodes) <= _MOST_NODES_OF_A_CONSTANT
 
 
 _running: list[tuple[int, Backward]] = []  # with the calling thread, innermost last
@@ -54,9 +66,10 @@ class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
         outer = current() if _C._current_graph_task_id() != -1 else None
         if accumulates and outer and outer.accumulates:
             return super().run_backward(*args, **kwargs)
-        backward = Backward(accumulates)
+        backward = Backward(accumulates, args[0] if args else ())
         entry = threading.get_ident(), backward
         with backward.exits:
+            backward.exits.callback(setattr, backward, "roots", ())  # it may outlive the graph
             for observer in _observers[::-1] if accumulates else ():  # the oldest exits first
                 if method := observer():
                     method(backward)
@@ -82,35 +95,46 @@ def is_in_layer_hook() -> bool:
     return node is None or any(kind in node.name() for kind in ("Accumulate", "Hook", "Compiled"))
 
 
-class ParameterHooks:
-    """`before` and `after` surround each addition that autograd makes to the gradient."""
+class ParameterHook:
+    """It runs before each addition that autograd makes to the gradient, or after it."""
 
-    def __init__(self, parameter: Any, before: Callable[..., Any], after: Any = None) -> None:
-        self._parameter, self._identity = parameter, parameter._cdata
-        # Hooks need requires_grad only when they are added, and a frozen parameter may thaw.
+    def __init__(self, parameter: Any, hook: Callable[..., Any], is_after: bool = False) -> None:
+        self.parameter, self._identity = parameter, parameter._cdata
+        # A hook needs requires_grad only when it is added, and a frozen parameter may thaw.
         trainable, parameter.requires_grad = parameter.requires_grad, True
-        self._handles = [parameter.register_hook(unserializable_hook(functools.partial(before)))]
-        if after:
-            self._handles.append(parameter.register_post_accumulate_grad_hook(after))
+        if is_after:
+            self._handle = parameter.register_post_accumulate_grad_hook(hook)
+        else:
+            self._handle = parameter.register_hook(unserializable_hook(functools.partial(hook)))
         parameter.requires_grad = trainable
-        self._lists = [handle.hooks_dict_ref() for handle in self._handles]
-        self._before, self._after = self._lists[0], self._lists[-1]
-        self._reconnect()
+        self._attribute = "_post_accumulate_grad_hooks" if is_after else "_backward_hooks"
+        self.siblings = self._handle.hooks_dict_ref()  # with this one
+        setattr(parameter, self._attribute, self.siblings)  # in case it has been swapped already
 
     def refresh(self) -> None:
-        """Puts them behind the program's hooks, and back on a parameter that has been swapped."""
-        if self._parameter._cdata != self._identity:
-            self._reconnect()
-        if len(self._before) + len(self._after) > 2:
-            for hooks, handle in zip(self._lists, self._handles):
-                hooks[handle.id] = hooks.pop(handle.id)  # autograd ignores `move_to_end`
-
-    def _reconnect(self) -> None:
-        parameter = self._parameter
-        self._identity = parameter._cdata
-        for name, hooks in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), self._lists):
-            setattr(parameter, name, hooks)
+        """Puts it behind the program's hooks, and back on a parameter that has been swapped."""
+        if self.parameter._cdata != self._identity:
+            self._identity = self.parameter._cdata
+            setattr(self.parameter, self._attribute, self.siblings)
+        # Autograd ignores `move_to_end`.
+        self.siblings[self._handle.id] = self.siblings.pop(self._handle.id)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._handle.remove()
+
+
+class HookSet:
+    """Many hooks, which mostly need no refresh. Finding that out must be quick."""
+
+    def __init__(self, hooks: Iterable[ParameterHook]) -> None:
+        self._hooks = list(hooks)
+        self._parameters = [each.parameter for each in self._hooks]
+        self._siblings = [each.siblings for each in self._hooks]
+        self._seen: tuple[list[int], list[int]] | None = None
+
+    def refresh(self) -> None:
+        identities = list(map(operator.attrgetter("_cdata"), self._parameters))
+        if (identities, list(map(len, self._siblings))) != self._seen:
+            for each in self._hooks:
+                each.refresh()
+            self._seen = identities, [1] * len(self._hooks)

@@ -6,13 +6,12 @@ the step. Perseus itself goes by `get` and `put`, which no watch sees.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import enum
 import operator
 import sys
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from typing import Any, Optional
 
 import torch
@@ -41,44 +40,63 @@ class Access(enum.Enum):
 # It runs before the access, and may return the tensor to show in place of the gradient.
 Watcher = Callable[[torch.Tensor, Access], Optional[torch.Tensor]]
 
-_watches: dict[Watcher, Container[int]] = {}
+_DROP, _CLIP, _OTHER = Access
+
+
+class _Thread(threading.local):
+    depth = 0  # of `Unseen`
+
+
+_watches: list[tuple[Watcher, Container[int]]] = []  # replaced, never changed
 _lock = threading.RLock()
-_thread = threading.local()
+_thread = _Thread()
 
 
 def watch(watcher: Watcher, parameter_ids: Container[int]) -> None:
+    global _watches
     with _lock:
         if not _watches:
             torch.Tensor.grad = _WATCHED  # type: ignore[assignment]
-        _watches[watcher] = parameter_ids
+        if all(each != watcher for each, _ in _watches):
+            _watches = [*_watches, (watcher, parameter_ids)]
 
 
 def unwatch(watcher: Watcher) -> None:
+    global _watches
     with _lock:
-        if _watches.pop(watcher, None) is not None and not _watches:
+        before, _watches = _watches, [each for each in _watches if each[0] != watcher]
+        if before and not _watches:
             del torch.Tensor.grad
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Under a torch function mode, such as a default device, `get` is routed through `.grad`."""
-    before, _thread.is_unseen = getattr(_thread, "is_unseen", False), True
-    try:
-        yield
-    finally:
-        _thread.is_unseen = before
+class Unseen:
+    """No watch sees this thread, which holds the lock meanwhile.
+
+    Under a torch function mode, such as a default device, even `get` is routed through `.grad`.
+    """
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self._lock = lock
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        _thread.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _thread.depth -= 1
+        self._lock.release()
 
 
 def _tell(tensor: torch.Tensor, drops: bool) -> torch.Tensor | None:
     shown = None
-    for watcher, parameter_ids in list(_watches.items()):
-        if id(tensor) in parameter_ids and not getattr(_thread, "is_unseen", False):
+    for watcher, parameter_ids in _watches:
+        if id(tensor) in parameter_ids and not _thread.depth:
             caller = sys._getframe(2)
             if drops or caller.f_code.co_name == "zero_grad":
-                shown = watcher(tensor, Access.DROP)
+                shown = watcher(tensor, _DROP)
             else:
                 clips = caller.f_globals.get("__name__") == "torch.nn.utils.clip_grad"
-                shown = watcher(tensor, Access.CLIP if clips else Access.OTHER)
+                shown = watcher(tensor, _CLIP if clips else _OTHER)
     return shown
 
 

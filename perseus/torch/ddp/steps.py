@@ -46,7 +46,7 @@ class Steps:
         self._backward: object = None
         self._delivered: set[Gradient] = set()  # since the last round
         self._hooks = [
-            autograd.ParameterHooks(each.parameter, functools.partial(self._before_addition, each))
+            autograd.ParameterHook(each.parameter, functools.partial(self._before_addition, each))
             for each in (gradients if self._carries else ())
         ]
         if self._carries:

@@ -15,7 +15,7 @@ from perseus.errors import SettingsError
 from perseus.job import current
 from perseus.job.startup import Job
 from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
-from perseus.torch.compat import grad_access, grad_scaler
+from perseus.torch.compat import grad_scaler
 from perseus.torch.horovod import placeholders, reduce_ops
 from perseus.torch.horovod.optimizer_options import Options
 from perseus.torch.optim import extensions, fused_step, grad_scaling
@@ -115,6 +115,7 @@ class Wrapping(OptimizerExtension):
         """For the program, a sharded optimizer's gradients are gathered too."""
         job, reducer = current.job(), self.reducer
         with reducer.exclusive():
+            self.tracker.follow()
             self._note_use()
         if job.settings.carrying and (shared := self.tracker.shared_with_younger()):
             raise SettingsError(
@@ -143,17 +144,18 @@ class Wrapping(OptimizerExtension):
 
     @contextlib.contextmanager
     def unscaling(self) -> Iterator[None]:
-        with grad_access.unseen():
+        with self.reducer.exclusive():
             yield
-        self.reducer.note_unscaled()
+            self.reducer.note_unscaled()
 
     def step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         job, reducer, plain = current.running(), self.reducer, self.plain
         fused_step.choose(plain, bool(job and job.settings.fused_optimizer))
         with reducer.exclusive():
-            self.tracker.follow()
             self._connect(job)
-        rounds, is_local, result = reducer.rounds, self.combines_updates, None
+            rounds, is_local, result = reducer.rounds, self.combines_updates, None
+            if rounds and not rounds.policy.reduces_gradients:
+                self.tracker.follow()
         with contextlib.ExitStack() as stack:
             if rounds and rounds.context.comm.size > 1:
                 stack.enter_context(rounds.policy.updating(reducer.gradients))

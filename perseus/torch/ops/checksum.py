@@ -25,7 +25,7 @@ def of(tensors: Iterable[torch.Tensor | None]) -> int:
             on_host += [each(tensor.detach()).cpu() for each in (names.indices, names.values)]
         else:
             (on_host if cuda.device_of(tensor) is None else on_gpu).append(tensor)
-    on_host = [each if each.is_contiguous() else each.contiguous() for each in on_host]
+    on_host = list(map(torch.Tensor.contiguous, on_host))
     if on_gpu:
         on_host.append(torch.cat(_row_sums(on_gpu)).cpu())
     return _core.checksum([each.data_ptr() for each in on_host], [each.nbytes for each in on_host])

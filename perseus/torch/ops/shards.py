@@ -39,15 +39,22 @@ def of_rank(count: int, comm: Communicator) -> slice:
     return slice(start, start + each + (comm.index < extra))
 
 
+def own(tensor: torch.Tensor, comm: Communicator) -> torch.Tensor:
+    """This rank's shard of a tensor with no gaps."""
+    where = of_rank(tensor.numel(), comm)
+    offset = tensor.storage_offset() + where.start
+    return tensor.detach().as_strided((where.stop - where.start,), (1,), offset)
+
+
 def gather(flats: Sequence[torch.Tensor], name: str, comm: Communicator) -> None:
     """All ranks call this. Each tensor, of which a rank has its own shard, becomes whole."""
     small: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
     for each in flats:
-        if len(each) < _FEWEST_ELEMENTS_ALONE:
+        if each.numel() < _FEWEST_ELEMENTS_ALONE:
             small.setdefault((each.dtype, each.device), []).append(each)
 
     def start(members: Communicator) -> list[Handle]:
-        large = (each for each in flats if len(each) >= _FEWEST_ELEMENTS_ALONE)
+        large = (each for each in flats if each.numel() >= _FEWEST_ELEMENTS_ALONE)
         return [
             *(_start(each, lengths(len(each), comm.size), members) for each in large),
             *(_start_together(group, members) for group in small.values()),
@@ -64,24 +71,25 @@ def _start(
     finish: functools.partial[None] | None = None,
 ) -> Handle:
     width, address = whole.element_size(), whole.data_ptr()
-    own = address + sum(room[: comm.index]) * width
+    start = address + sum(room[: comm.index]) * width
     type_name, place = tensors.type_name(whole.dtype), tensors.place_of(whole)
     core = comm.channel.allgather_into(
-        type_name, width, own, room[comm.index], address, room, place, whole, False
+        type_name, width, start, room[comm.index], address, room, place, whole, False
     )
     return Handle(core, None, finish)
 
 
 def _start_together(flats: list[torch.Tensor], comm: Communicator) -> Handle:
-    room, order = _arrangement(tuple(map(len, flats)), comm.size, flats[0].device)
+    counts = tuple(map(torch.Tensor.numel, flats))
+    room, order = _arrangement(counts, comm.size, flats[0].device)
     by_rank = flats[0].new_empty(sum(room))
-    own = [each[of_rank(len(each), comm)] for each in flats]
-    torch.cat(own, out=by_rank.split(room)[comm.index])
+    parts = [each[of_rank(count, comm)] for each, count in zip(flats, counts)]
+    torch.cat(parts, out=by_rank.split(room)[comm.index])
     return _start(by_rank, room, comm, functools.partial(_hand_out, by_rank, order, flats))
 
 
 def _hand_out(by_rank: torch.Tensor, order: torch.Tensor, flats: list[torch.Tensor]) -> None:
-    parts = by_rank.index_select(0, order).split(list(map(len, flats)))
+    parts = by_rank.index_select(0, order).split(list(map(torch.Tensor.numel, flats)))
     for target, part in zip(flats, parts):
         target.copy_(part)
 

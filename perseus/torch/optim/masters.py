@@ -74,7 +74,7 @@ class Masters(OptimizerExtension):
         """The loss may have been scaled through another optimizer."""
         before_addition = weakref.WeakMethod(self._before_addition)
         for parameter in (each for each in parameters_of(self._plain) if not is_lazy(each)):
-            autograd.ParameterHooks(parameter, lambda _: (before_addition() or type(None))())
+            autograd.ParameterHook(parameter, lambda _: (before_addition() or type(None))())
         autograd.install()
 
     def _before_addition(self) -> None:

@@ -25,10 +25,9 @@ def is_by_element(key: str, value: Any) -> bool:
 
 
 def _in_order_of(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().to_dense()
-    if tensor.stride() != parameter.stride():
-        tensor = torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
-    return shards.flat(tensor)
+    if tensor.is_sparse or tensor.stride() != parameter.stride():
+        return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor.detach().to_dense())
+    return tensor
 
 
 class Shards:
@@ -70,17 +69,18 @@ class Shards:
         if self._compared != list(map(id, parameters)) or self._job() is not current.job():
             self._compare(parameters, comm)
         for parameter in () if self._place else parameters:
-            own = shards.of_rank(parameter.numel(), comm)
             state = plain.state.get(parameter, {})
             if state:  # in a new dict, as a state_dict() shares the old one
                 plain.state[parameter] = {
-                    key: _in_order_of(parameter, value)[own].clone()
+                    key: shards.own(_in_order_of(parameter, value), comm).clone()
                     if is_by_element(key, value)
                     else value
                     for key, value in state.items()
                 }
             if parameter in masters:
-                masters[parameter] = _in_order_of(parameter, masters[parameter])[own].clone()
+                masters[parameter] = shards.own(
+                    _in_order_of(parameter, masters[parameter]), comm
+                ).clone()
         self._place, self._job = (comm.index, comm.size), weakref.ref(current.job())
 
     def _compare(self, parameters: Sequence[torch.Tensor], comm: Communicator) -> None:
@@ -106,15 +106,15 @@ class Shards:
         comm = self._comm()
         if comm is None:
             return parameter.detach()
-        return shards.flat(parameter)[shards.of_rank(parameter.numel(), comm)]
+        return shards.own(parameter, comm)
 
     def of(self, parameter: Any) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's shard of it, and of its gradient."""
         comm = self._comm()
         if comm is None:
             return parameter.detach(), parameter.grad
-        own = shards.of_rank(parameter.numel(), comm)
-        return shards.flat(parameter)[own], _in_order_of(parameter, parameter.grad)[own]
+        grad = _in_order_of(parameter, parameter.grad)
+        return shards.own(parameter, comm), shards.own(grad, comm)
 
     def gather(self, updated: Sequence[torch.Tensor]) -> None:
         if comm := self._comm():

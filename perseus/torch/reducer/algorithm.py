@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 
 from perseus import _core
 from perseus.settings import Settings
 from perseus.torch import cuda
-from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.config import Choice, ReducerConfig
 from perseus.torch.reducer.gradient import REDUCED, Gradient, PartialResult
 from perseus.torch.reducer.step_state import Context
@@ -43,6 +43,14 @@ class Member:
         return torch.empty_strided(self.shape, self.strides, dtype=dtype, device=self.device)
 
 
+class Places(NamedTuple):
+    """Where tensors are in memory."""
+
+    sources: list[int]
+    targets: list[int]
+    counts: list[int]
+
+
 @dataclasses.dataclass
 class Batch:
     """One reduction of those of a bucket's members that some rank has a gradient for.
@@ -55,6 +63,7 @@ class Batch:
     sources: Tensors
     targets: list[torch.Tensor]
     streams: Collection[int]  # that may still be writing the sources
+    places: Places | None = None  # of the two, if the bucket has found that out already
     bad_sources: Collection[int] = ()
     bad_targets: Collection[int] = ()
     partial: PartialResult | None = None  # if the targets have only this rank's shard
@@ -124,21 +133,27 @@ class BucketAlgorithm:
         sources: Tensors,
         targets: Tensors,
         suffix: str = "",
-        options: ReduceOptions | None = None,
         streams: Collection[int] = (),
+        places: Places | None = None,
     ) -> None:
         """Sets `handle` to one operation on tensors of one type, which have no gaps."""
-        reduction = (options or self.options).for_type(sources[0].dtype)
-        place, owners = None, [*sources, *targets]
+        reduction = self.options.for_type(sources[0].dtype)
+        place, owners = None, (sources, targets)
         if self.gpu is not None:
             place = self.gpu, list({*streams, cuda.current_stream(self.gpu)})
             # Aliases hold on to the memory even if a gradient is given other data.
-            owners = list(map(torch.Tensor.detach, owners))
-        addresses = [list(map(torch.Tensor.data_ptr, each)) for each in (sources, targets)]
-        counts = [count * reduction.parts for count in map(torch.Tensor.numel, sources)]
-        self.handle = self.channel.allreduce_bucket(
-            reduction.core, self.name + suffix, addresses[0], addresses[1], counts, place, owners
+            owners = [x.detach() for x in sources], [x.detach() for x in targets]
+        places = places or Places(
+            addresses_of(sources),
+            addresses_of(targets),
+            [x.numel() * reduction.parts for x in sources],
         )
+        name = self.name + suffix
+        self.handle = self.channel.allreduce_bucket(reduction.core, name, *places, place, owners)
+
+
+def addresses_of(tensors: Tensors) -> list[int]:
+    return list(map(torch.Tensor.data_ptr, tensors))
 
 
 ALGORITHMS: list[type[BucketAlgorithm]] = []

@@ -3,20 +3,24 @@
 A reduction reads `.grad` and writes to other memory. So it can be called off at any time, and it
 harms no memory that backward still reads. When the round is certain the two change places, and the
 rank keeps what it sent, in case the ranks turn out to have made different passes.
+
+A plan's only bucket is complete when backward is all but over. So it waits for the vote, and is then
+backed up and reduced in place, which is easier on the caches.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from typing import Any, Optional
+import operator
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Optional
 
 import torch
 
 from perseus import _core
 from perseus.errors import HorovodInternalError
 from perseus.torch import cuda
-from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
-from perseus.torch.reducer.gradient import Gradient
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member, Places, addresses_of
+from perseus.torch.reducer.gradient import Gradient, grads_of
 from perseus.torch.reducer.policy import Grads, SyncPolicy
 
 # The gradients whose memory the program holds, which therefore must not move. None says that no
@@ -27,34 +31,48 @@ Pinned = Optional[Collection[Gradient]]
 _MOST_BYTES_SWAPPED = 128 << 10
 
 
+class Delivery(NamedTuple):
+    batch: Batch
+    gradients: Sequence[Gradient]
+    results: Grads
+    owns: Sequence[torch.Tensor | None]  # what `.grad` held before, unless it was reduced in place
+
+
 class Bucket:
-    def __init__(self, algorithm: BucketAlgorithm, policy: SyncPolicy) -> None:
+    def __init__(self, algorithm: BucketAlgorithm, policy: SyncPolicy, is_only: bool) -> None:
         self.algorithm, self.members, self._policy = algorithm, algorithm.members, policy
         self.missing = 0  # gradients that this backward pass has still to deliver
         self.batch: Batch | None = None  # while it is in flight
         self._grads: Grads = []
-        self._swaps = False
-        self._spare: dict[Gradient, torch.Tensor] = {}
-        self._is_small = sum(m.nbytes for m in self.members) <= _MOST_BYTES_SWAPPED * len(self)
-        self._shapes = [member.shape for member in self.members]
-        self._strides = [member.strides for member in self.members]
+        self._is_only, self._is_launched, self._swaps = is_only, False, False
+        self._spare: list[torch.Tensor] = []
+        self._spare_addresses: list[int] = []
+        # There may be thousands of members, so whatever can be is done by `map` or once.
+        self.gradients = [member.gradient for member in self.members]
+        self._sizes = [member.nbytes for member in self.members]
+        self._counts = [member.shape.numel() for member in self.members]
+        self._is_small = sum(self._sizes) <= _MOST_BYTES_SWAPPED * len(self)
+        device = self.members[0].device
+        where, expected = ("is_cpu", True) if device.type == "cpu" else ("device", device)
+        self._facts: list[tuple[Callable[[Any], object], Sequence[object]]] = [
+            (operator.attrgetter("dtype"), [algorithm.dtype] * len(self)),
+            (operator.attrgetter(where), [expected] * len(self)),
+            (torch.Tensor.numel, self._counts),
+            (torch.Tensor.stride, [member.strides for member in self.members]),
+        ]
 
     def __len__(self) -> int:
         return len(self.members)
 
-    def _are_plain(self, grads: list[Any]) -> bool:
-        """Whether the core can take them as they are. There may be thousands, hence the `map`s."""
-        dtype, device = self.algorithm.dtype, self.members[0].device
+    def _locate(self, grads: list[Any]) -> list[int] | None:
+        """Their addresses, if the core can take them as they are."""
         try:
-            return (
-                list(map(torch.Tensor.stride, grads)) == self._strides
-                and [grad.shape for grad in grads] == self._shapes
-                and all(grad.dtype is dtype and grad.device == device for grad in grads)
-                and all(map(torch.Tensor.data_ptr, grads))
-                and not dtype.is_complex
-            )
-        except (TypeError, RuntimeError):  # one is missing, or sparse
-            return False
+            if any(list(map(get, grads)) != expected for get, expected in self._facts):
+                return None
+            addresses = addresses_of(grads)
+        except (AttributeError, RuntimeError):  # one is missing, or sparse
+            return None
+        return addresses if all(addresses) and not self.algorithm.dtype.is_complex else None
 
     def _conform(self, member: Member, grad: torch.Tensor | None) -> torch.Tensor:
         dtype = self.algorithm.dtype
@@ -69,47 +87,66 @@ class Bucket:
 
     def start_early(self, pinned: Pinned, streams: Collection[int]) -> None:
         """For the hook that delivers the last member. What is unusual waits for the vote."""
-        algorithm, grads = self.algorithm, [member.gradient.grad for member in self.members]
+        algorithm, grads = self.algorithm, grads_of(self.gradients)
         uses_torch = not algorithm.is_native or self._policy.window > 1
         gpu = algorithm.gpu
         if uses_torch and gpu is not None and set(streams) - {cuda.current_stream(gpu)}:
             return
-        if algorithm.overlaps and self._are_plain(grads):
-            self._start(self.members, grads, True, pinned, streams)
+        if algorithm.overlaps and (addresses := self._locate(grads)):
+            self._prepare(self.members, grads, addresses, pinned, streams)
+            if not (self._is_only and self._swaps):
+                self._launch()
 
     def start(self, members: Sequence[Member], pinned: Pinned) -> None:
-        grads = [member.gradient.grad for member in members]
-        self._start(members, grads, self._are_plain(grads), pinned, ())
+        """Once the round is certain. It may have been prepared or launched during backward."""
+        if not self.batch:
+            grads = [member.gradient.grad for member in members]
+            self._prepare(members, grads, self._locate(grads), pinned, ())
+        if not self._is_launched:
+            if self._is_only and self._swaps:
+                self._back_up()
+            self._launch()
 
-    def _start(
+    def _back_up(self) -> None:
+        batch = self.batch
+        assert batch and batch.places
+        if _core.back_up(batch.places.sources, batch.places.targets, self._sizes):
+            batch.targets, self._swaps = list(batch.sources), False
+            batch.places = Places(batch.places.sources, batch.places.sources, self._counts)
+
+    def _launch(self) -> None:
+        batch, self.batch = self.batch, None  # in case it raises
+        assert batch
+        self.algorithm.start(batch)
+        self.batch, self._is_launched = batch, True
+
+    def _prepare(
         self,
         members: Sequence[Member],
         grads: list[Any],
-        are_plain: bool,
+        addresses: list[int] | None,
         pinned: Pinned,
         streams: Collection[int],
     ) -> None:
-        gradients = [member.gradient for member in members]
+        gradients = self.gradients if addresses else [member.gradient for member in members]
         sources: list[Any] = self._policy.prepare(gradients, grads)
-        if not (are_plain and sources is grads):
-            sources = list(map(self._conform, members, sources))
-        self._swaps = (
-            pinned is not None
-            and sources is grads
-            and are_plain
-            and self.algorithm.gpu is None
-            and (self._is_small or any(each in pinned for each in gradients))
+        if not (addresses and sources is grads):
+            sources, addresses = list(map(self._conform, members, sources)), None
+        self._swaps = bool(addresses and self.algorithm.gpu is None) and (
+            pinned is not None and (self._is_small or any(each in pinned for each in gradients))
         )
-        if self._swaps:
-            self._spare = self._spare or {m.gradient: m.empty(m.dtype) for m in self.members}
-            targets = list(self._spare.values())
+        places = None
+        if addresses and self._swaps:
+            if not self._spare:
+                self._spare = [member.empty(member.dtype) for member in members]
+                self._spare_addresses = addresses_of(self._spare)
+            targets, places = self._spare, Places(addresses, self._spare_addresses, self._counts)
         elif pinned is None or self.algorithm.is_sparse:
             targets = list(sources)
+            places = Places(addresses, addresses, self._counts) if addresses else None
         else:
             targets = [s if s is not g else torch.empty_like(s) for s, g in zip(sources, grads)]
-        batch = Batch(members, sources, targets, streams)
-        self.algorithm.start(batch)
-        self.batch, self._grads = batch, grads
+        self.batch, self._grads = Batch(members, sources, targets, streams, places), grads
 
     def wait_for_result(self) -> bool:
         """Whether the targets have it, for a bucket that has left during backward."""
@@ -118,7 +155,7 @@ class Bucket:
 
     def result_of(self, gradient: Gradient) -> torch.Tensor:
         assert self.batch
-        return self.batch.targets[[member.gradient for member in self.members].index(gradient)]
+        return self.batch.targets[self.gradients.index(gradient)]
 
     def advance(self) -> bool:
         """Waits for its operation. Returns whether another has been started."""
@@ -129,21 +166,23 @@ class Bucket:
             )
         return self.algorithm.advance(self.batch)
 
-    def finalize(self, pinned: Pinned) -> tuple[Batch, Sequence[torch.Tensor | None]]:
-        """Puts the results into `.grad`. Unless it was in place, also returns what was there."""
+    def finalize(self, pinned: Pinned) -> Delivery:
+        """Puts the results into `.grad`."""
         batch, grads = self.batch, self._grads
         assert batch
         self.algorithm.finalize(batch)
         self.forget()
-        if not self._swaps:
-            rows = zip(batch.members, grads, batch.targets)
-            return batch, [_deliver(*row, pinned) for row in rows]
-        addresses = (list(map(torch.Tensor.data_ptr, x)) for x in (batch.sources, batch.targets))
-        _core.swap_memory(next(addresses), next(addresses), [x.nbytes for x in batch.targets])
-        return batch, batch.targets
+        if batch.places:
+            if self._swaps:
+                _core.swap_memory(batch.places.sources, batch.places.targets, self._sizes)
+            return Delivery(batch, self.gradients, grads, self._spare)
+        owns = [_deliver(*row, pinned) for row in zip(batch.members, grads, batch.targets)]
+        gradients = [member.gradient for member in batch.members]
+        return Delivery(batch, gradients, grads_of(gradients), owns)
 
     def forget(self) -> None:
         self.batch, self._grads, self.algorithm.handle = None, [], None
+        self._is_launched = False
 
 
 def _no_rows(member: Member) -> torch.Tensor:

@@ -36,6 +36,11 @@ class PartialResult(Protocol):
 
 
 class Gradient:
+    __slots__ = (
+        "arrival", "culprits", "held", "is_late", "name", "parameter", "partial",
+        "residual", "result", "status", "twins", "view",
+    )  # fmt: skip
+
     def __init__(self, name: str, parameter: torch.Tensor) -> None:
         self.name, self.parameter = name, parameter
         self.view: torch.Tensor | None = None  # in a DDP bucket; it then stands for `.grad`
@@ -71,6 +76,12 @@ class Gradient:
     def is_dirty(self) -> bool:
         """It holds something that the other ranks have not been sent."""
         return (self.status is OWN or self.status is REOPENED) and self.grad is not None
+
+
+def grads_of(gradients: Sequence[Gradient]) -> list[torch.Tensor | None]:
+    """As `grad` of each, and quicker."""
+    get = grad_access.get
+    return [get(each.parameter) if each.view is None else each.view for each in gradients]
 
 
 def elements(grad: torch.Tensor) -> torch.Tensor:

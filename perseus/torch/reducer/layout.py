@@ -36,10 +36,12 @@ class BucketLayout:
         return [len(group) for _, group in self._groups(choice)]
 
     def buckets(self, choice: Choice) -> list[Bucket]:
-        buckets = []
-        for index, (kind, group) in enumerate(self._groups(choice)):
+        buckets, groups = [], list(self._groups(choice))
+        for index, (kind, group) in enumerate(groups):
             name = f"{self._context.label}.bucket {index} ({group[0].gradient.name}, ...)"
-            buckets.append(Bucket(kind(self._context, name, group, choice), self._policy))
+            buckets.append(
+                Bucket(kind(self._context, name, group, choice), self._policy, len(groups) == 1)
+            )
         return buckets
 
     def _bucket_bytes(self, choice: Choice) -> float:

@@ -11,11 +11,19 @@ from perseus.torch.compat import grad_access
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.ops import checksum
 from perseus.torch.reducer import nan_check
+from perseus.torch.reducer.bucket import Delivery
 from perseus.torch.reducer.edits import Edits
-from perseus.torch.reducer.gradient import HELD, OWN, REDUCED, REOPENED, Gradient, PartialResult
+from perseus.torch.reducer.gradient import (
+    HELD,
+    OWN,
+    REDUCED,
+    REOPENED,
+    Gradient,
+    PartialResult,
+    grads_of,
+)
 from perseus.torch.reducer.history import History
 from perseus.torch.reducer.policy import SyncPolicy
-from perseus.torch.reducer.rounds import Delivery
 from perseus.torch.reducer.step_state import Context, StepState
 
 
@@ -25,15 +33,18 @@ class Ledger:
         self.history, self.edits = History(), Edits(gradients)
         self._own: dict[Gradient, torch.Tensor | None] = {}  # the sum of this rank's own passes
         self._shares: set[Gradient] = set()  # whose `_own` began as a share of a committed result
+        self.reduced_count = 0  # of the gradients, while the last round's results all stand
         self._used_shards: list[tuple[Gradient, PartialResult, int]] = []  # with the id of `.grad`
 
     def reset(self, gradients: Iterable[Gradient]) -> None:
         """Whatever they hold now counts as this rank's own."""
+        self.reduced_count = 0
         for gradient in gradients:
             gradient.status = OWN
             gradient.result = gradient.partial = gradient.culprits = None
-            self._own.pop(gradient, None)
-            self._shares.discard(gradient)
+            if self._own:
+                self._own.pop(gradient, None)
+                self._shares.discard(gradient)
 
     def clear(self, history: History) -> None:
         """The gradients have been used, or thrown away."""
@@ -65,7 +76,11 @@ class Ledger:
             return grad_access.is_held(gradient.parameter, known)
 
         gradients = self._gradients if self._keeps_own else ()
-        return {each for each in gradients if each.grad is not None and is_pinned(each)}
+        return {
+            each
+            for each, grad in zip(gradients, grads_of(gradients))
+            if grad is not None and is_pinned(each)
+        }
 
     def review(self, is_voting: bool) -> bool:
         """Takes account of the program's edits. Returns False if it has zeroed all gradients."""
@@ -110,6 +125,11 @@ class Ledger:
                 self.history.may_differ = True
                 self.reset([] if gradient.grad is gradient.result else [gradient])
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether a pass can add to the gradients with nothing to note or to undo first."""
+        return not (self.history.passes or self._used_shards)
+
     def is_settled(self) -> bool:
         is_edited = self.history.edit or self.history.may_differ
         return not (is_edited or any(each.is_dirty for each in self._gradients))
@@ -120,6 +140,7 @@ class Ledger:
 
     def reopen(self, gradient: Gradient, policy: SyncPolicy) -> None:
         """Turns a result into this rank's share of it, so that it can be reduced again."""
+        self.reduced_count = 0
         if gradient.status is HELD or gradient.grad is None:
             gradient.status, gradient.partial = OWN, None
         elif gradient.status is REDUCED:
@@ -147,7 +168,7 @@ class Ledger:
             if gradient in self._own:
                 own, grad = self._own[gradient], gradient.grad
                 if own is None or grad is None or own.is_sparse or grad.is_sparse:
-                    gradient.assign(own)
+                    gradient.assign(own if own is None else own.clone())  # it may be a bucket's
                 else:
                     grad.detach().copy_(own)
                 is_share = gradient in self._shares
@@ -157,21 +178,18 @@ class Ledger:
                 self.reopen(gradient, policy)
         self.history = self.history.restored()
 
-    def note_reduced(self, context: Context, deliveries: Iterable[Delivery]) -> None:
+    def note_reduced(self, context: Context, deliveries: Sequence[Delivery]) -> None:
         bad_sources, bad_results, keeps = [], [], self._keeps_own and not self.history.is_committed
-        for batch, owns in deliveries:
-            gradients = [member.gradient for member in batch.members]
+        self.reduced_count = sum(len(each.gradients) for each in deliveries)
+        for batch, gradients, results, owns in deliveries:
             bad_sources += [gradients[index] for index in batch.bad_sources]
             bad_results += [gradients[index] for index in batch.bad_targets]
-            for gradient, own in zip(gradients, owns):
-                if keeps and (gradient.status is OWN or gradient not in self._own):
-                    self._own[gradient] = own
-                    if gradient.status is REOPENED:
-                        self._shares.add(gradient)
-                gradient.status, gradient.result = REDUCED, gradient.grad
-                gradient.partial = batch.partial
+            if keeps:
+                self._keep_own(gradients, owns)
+            for gradient, result in zip(gradients, results):
+                gradient.status, gradient.result, gradient.partial = REDUCED, result, batch.partial
         self._note_culprits(context, bad_sources, bad_results)
-        for gradient in (each for each in self._gradients if each.twins and each.status is REDUCED):
+        for gradient in [each for each in self._gradients if each.twins and each.status is REDUCED]:
             for twin in gradient.twins:
                 twin.status, twin.result, twin.culprits = (
                     REDUCED,
@@ -179,6 +197,13 @@ class Ledger:
                     gradient.culprits,
                 )
         self.history.note_round(True)
+
+    def _keep_own(self, gradients: Sequence[Gradient], owns: Sequence[torch.Tensor | None]) -> None:
+        reopened = [each for each in gradients if each.status is REOPENED]
+        earlier = {each: self._own[each] for each in reopened if each in self._own}
+        self._shares.update(each for each in reopened if each not in earlier)
+        self._own.update(zip(gradients, owns))
+        self._own.update(earlier)
 
     def note_held(
         self, context: Context, used: Sequence[Gradient], own: Collection[int], bad: Collection[int]

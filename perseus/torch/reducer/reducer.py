@@ -6,7 +6,7 @@ import contextlib
 import enum
 import itertools
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -55,7 +55,8 @@ class Reducer:
         self.config, self.passes_per_step, self._is_lockstep = config, 1, is_lockstep
         self.gradients: list[Gradient] = []
         self.watched: dict[int, Gradient] = {}  # by id of the parameter, those whose hooks it has
-        self.take_arrivals: Callable[[], object] = lambda: None  # of a front end that batches them
+        # Has the front end report what it has not yet: arrivals in a pass, or new parameters.
+        self.catch_up: Callable[[], object] = lambda: None
         self.step, self.replicas = StepState(), Replicas(get_state)
         self.rounds: Rounds | None = None
         self.state = State.IDLE
@@ -69,10 +70,8 @@ class Reducer:
         self._arrivals = self._arrivals_before_pass = 0
         self._lock = threading.RLock()  # autograd has a thread for each device
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        with self._lock, grad_access.unseen():
-            yield
+    def exclusive(self) -> grad_access.Unseen:
+        return grad_access.Unseen(self._lock)
 
     def _enter(self, state: State) -> None:
         self.state, self._ledger.edits = state, Edits(self.gradients)
@@ -110,7 +109,14 @@ class Reducer:
         if self.rounds:
             self.rounds.flags.add(Flag.NEEDS_PLAN)
 
+    def expect_pass(self) -> bool:
+        """Returns whether `begin_pass` may wait for the first arrival, with no `before_addition`."""
+        if self.state is State.IDLE:  # now, since autograd holds a gradient that is arriving
+            self._pinned = self._ledger.find_pinned()
+        return self.state is State.IDLE and self._ledger.is_blank
+
     def begin_pass(self) -> None:
+        was_idle = self.state is State.IDLE
         self._cancel()
         self.review()
         past = self._ledger.history
@@ -120,14 +126,15 @@ class Reducer:
         self._arrivals_before_pass, self.step.known_scale = self._arrivals, loss_scale.in_force()
         is_due = past.live_passes % self.passes_per_step == 0
         self._sends = bool(is_due and self.rounds and self.rounds.policy.reduces_gradients)
-        self._pinned = self._ledger.find_pinned() if self._sends else set()
+        if not was_idle:
+            self._pinned = self._ledger.find_pinned() if self._sends else set()
         self._is_guarded = not self._pinned  # or else the program could read them unnoticed
         if self.rounds:
             self.rounds.begin_pass(self._sends)
         self._enter(State.IN_PASS)
 
     def before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
-        """Not needed for a pass's first addition to a gradient whose status is OWN."""
+        """Not needed for a gradient whose status is OWN."""
         if self.rounds:
             self.rounds.recall(f"the gradient of {gradient.name!r} came again", gradient)
             self._ledger.reopen(gradient, self.rounds.policy)
@@ -142,7 +149,9 @@ class Reducer:
         rounds = self.rounds
         bucket_of = rounds.bucket_of if rounds else {}
         for gradient in gradients:
-            gradient.is_late |= gradient.arrival > self._arrivals_before_pass
+            if gradient.arrival > self._arrivals_before_pass:
+                gradient.is_late = True
+                self.before_addition(gradient, None)  # its bucket has only been reading
             gradient.arrival = self._arrivals = self._arrivals + 1
             if gradient.status is not OWN and rounds:
                 self._ledger.reopen(gradient, rounds.policy)
@@ -223,7 +232,7 @@ class Reducer:
     def _on_access_in_pass(self, gradient: Gradient) -> torch.Tensor | None:
         """A hook may edit this rank's own gradient, so from now on its bucket waits for the end."""
         assert self.rounds
-        self.take_arrivals()
+        self.catch_up()
         self._pinned.add(gradient)
         if self._ledger.history.can_restore_alone:  # an earlier round's result is not its own
             self.rounds.recall(f"a hook has used the gradient of {gradient.name!r}")
@@ -249,6 +258,7 @@ class Reducer:
             if not self._wait(_READ_GIVES_WAY):
                 self._cancel()
             if self.rounds and self.state in (State.LOCAL, State.DEFERRED):
+                self.catch_up()
                 self.review(is_voting=True)
                 self._decide(Flag.READ)
 
@@ -316,8 +326,7 @@ class Reducer:
         """Votes until a round has been made, or can only fail to come."""
         assert self.rounds
         ledger, replay = self._ledger, self.rounds.running_replay
-        is_quiet = self.state in (State.IDLE, State.REDUCED) and ledger.is_settled()
-        if replay and is_quiet:
+        if replay and self.state in (State.IDLE, State.REDUCED) and ledger.is_settled():
             replay.steps += 1
             return ledger.commit()
         if self.state is not State.REDUCED:
@@ -336,7 +345,8 @@ class Reducer:
         if self.replicas.is_due(self.rounds.policy):
             flags.add(Flag.CHECK_DUE)
         self._enter(State.LOCAL)
-        self._vote = self.rounds.vote(flags, past.numbers(), self.gradients)
+        is_clean = self._ledger.reduced_count == len(self.rounds.planned) > 0
+        self._vote = self.rounds.vote(flags, past.numbers(), self.gradients, is_clean)
         self.state = State.VOTING
 
     def _wait(self, give_way: int = 0, seconds: float = -1) -> bool:
@@ -450,7 +460,7 @@ class Reducer:
         if policy.holds:
             ledger.note_held(rounds.context, used, *policy.hold(used))
         else:
-            for gradient in (each for each in used if each.status is REDUCED):
+            for gradient in [each for each in used if each.status is REDUCED]:
                 ledger.reopen(gradient, policy)
             pinned = None if vote.is_final else self._pinned
             ledger.note_reduced(rounds.context, rounds.reduce(used, pinned))

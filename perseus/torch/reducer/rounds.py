@@ -21,8 +21,8 @@ from perseus.job import summary
 from perseus.settings import AUTO, LogLevel
 from perseus.torch import cuda
 from perseus.torch.reducer import negotiation, policy
-from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm
-from perseus.torch.reducer.bucket import Bucket, Pinned
+from perseus.torch.reducer.algorithm import BucketAlgorithm
+from perseus.torch.reducer.bucket import Bucket, Delivery, Pinned
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import OWN, Gradient
 from perseus.torch.reducer.label import Label
@@ -34,8 +34,6 @@ from perseus.torch.reducer.vote import Flag, Number, Vote
 from perseus.torch.reducer.wire_scale import AutomaticScales
 
 NEVER = 1 << 62
-
-Delivery = tuple[Batch, Sequence["torch.Tensor | None"]]  # with what `.grad` held before
 
 
 class Rounds:
@@ -110,19 +108,25 @@ class Rounds:
             bucket.forget()
 
     def vote(
-        self, flags: set[Flag], numbers: tuple[int, ...], gradients: Sequence[Gradient]
+        self,
+        flags: set[Flag],
+        numbers: tuple[int, ...],
+        gradients: Sequence[Gradient],
+        is_clean: bool,
     ) -> Vote:
+        """`is_clean` says that no planned gradient can be dirty."""
         context, used = self.context, bytearray()
         if context.job.settings.perf_check_steps and self.gpu is not None:
             cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
         if context.job.settings.carrying and not self.policy.holds:
             self._call_up_unused(gradients, Flag.STEP in flags)
-        misfits = [each for each in gradients if each not in self.bucket_of and each.is_dirty]
+        unplanned = gradients if len(gradients) != len(self.planned) else ()
+        misfits = [each for each in unplanned if each not in self.bucket_of and each.is_dirty]
         for bucket in self.buckets:
-            if bucket.batch:
-                used += b"\1" * len(bucket)
+            if bucket.batch or is_clean:
+                used += (b"\1" if bucket.batch else b"\0") * len(bucket)
                 continue
-            dirty = [member.gradient.is_dirty for member in bucket.members]
+            dirty = [each.is_dirty for each in bucket.gradients]
             used += bytes(dirty)
             for member in itertools.compress(bucket.members, dirty):
                 if not member.fits(member.gradient.grad):  # type: ignore[arg-type]
@@ -174,11 +178,12 @@ class Rounds:
         for bucket in self.buckets:
             if (handle := bucket.algorithm.handle) and handle.is_withdrawn():
                 bucket.forget()
-            if not bucket.batch:
-                members = [m for m in bucket.members if wanted is None or m.gradient in wanted]
-                if members:
-                    bucket.start(members, pinned)
-            queue += [bucket] if bucket.batch else []
+            members = bucket.members
+            if wanted is not None:
+                members = [each for each in members if each.gradient in wanted]
+            if members:
+                bucket.start(members, pinned)
+                queue.append(bucket)
         deliveries: dict[type[BucketAlgorithm], list[Delivery]] = {}
         while queue:
             if (bucket := queue.popleft()).advance():
@@ -186,7 +191,7 @@ class Rounds:
             else:
                 deliveries.setdefault(type(bucket.algorithm), []).append(bucket.finalize(pinned))
         for kind, each in deliveries.items():
-            kind.end_round(self.context, [batch for batch, _ in each])
+            kind.end_round(self.context, [delivery.batch for delivery in each])
         return list(itertools.chain(*deliveries.values()))
 
     def gather(self) -> list[Gradient]:

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from perseus import _core
 from perseus.torch import cuda
 from perseus.torch.compat import autograd
-from perseus.torch.compat.autograd import Backward, ParameterHooks
+from perseus.torch.compat.autograd import Backward, HookSet, ParameterHook
 from perseus.torch.reducer.gradient import OWN, Gradient
 from perseus.torch.reducer.reducer import Reducer
 
@@ -25,6 +25,7 @@ _counter = itertools.count()
 class Tracker:
     """Between two of autograd's kernels the interpreter is out of the caches, and a Python hook
     costs several times what one turn of a loop does. So the hooks are C++, and mostly take notes.
+    Those before an addition are not even there until a step first has a second pass.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class Tracker:
         self._listed: Sequence[torch.Tensor] = ()
         self._lazy: Sequence[torch.Tensor] = ()
         self._by_id: dict[int, Gradient] = {}
-        self._hooks: dict[int, ParameterHooks] = {}
+        self._hooks: dict[int, list[ParameterHook]] = {}
+        self._has_hooks_before = False
+        self._hook_set: HookSet | None = None
         self._backward: Backward | None = None
         self._is_used = False
         self._free: set[Gradient] = set()  # their next addition needs no attention
@@ -51,7 +54,7 @@ class Tracker:
         self._after = _core.batching_hook(
             self._arrived, self._due, self._take_arrivals, self._probes, self._streams
         )
-        reducer.take_arrivals = self._take_arrivals
+        reducer.catch_up = lambda: self._take_arrivals() if self._backward else self.follow()
         self.follow()
         autograd.observe(self._before_backward)
 
@@ -87,14 +90,15 @@ class Tracker:
 
     def note_use(self) -> None:
         """The optimizer that has come into use last gets the hooks of shared parameters."""
-        self.follow()
-        for key in () if self._is_used else self._by_id:
-            _claims[key].sort(key=lambda each: each is self)
-            _settle_claims(key)
-        self._is_used = True
+        if not self._is_used:
+            self.follow()
+            for key in self._by_id:
+                _claims[key].sort(key=lambda each: each is self)
+            self.settle_claims()
+            self._is_used = True
 
     def settle_claims(self) -> None:
-        """After the reducer's config has changed."""
+        """Gives each parameter the hooks and the twins that it should have."""
         for key in self._by_id:
             _settle_claims(key)
 
@@ -122,46 +126,54 @@ class Tracker:
         parameter = gradient.parameter
         can_train = parameter.is_leaf and (parameter.is_floating_point() or parameter.is_complex())
         if can_train and key not in self._hooks:
+            self._hooks[key], self._hook_set = [ParameterHook(parameter, self._after, True)], None
+        if self._has_hooks_before and len(hooks := self._hooks.get(key, [])) == 1:
             before = _core.gated_hook(self._free, gradient, self._before_addition)
-            self._hooks[key] = ParameterHooks(parameter, before, self._after)
+            hooks.append(ParameterHook(parameter, before))
+            self._hook_set = None
 
     def _unhook(self, key: int) -> None:
         self._reducer.watched.pop(key, None)
-        if hooks := self._hooks.pop(key, None):
-            hooks.remove()
+        for hook in self._hooks.pop(key, ()):
+            hook.remove()
+            self._hook_set = None
 
     def _before_backward(self, backward: Backward) -> None:
         with self._reducer.exclusive():
             if self._backward is None:  # or else another thread is in a pass
                 self.follow()
-                for hooks in self._hooks.values():
-                    hooks.refresh()
+                if not (self._reducer.expect_pass() or self._has_hooks_before):
+                    self._has_hooks_before = True
+                    self.settle_claims()
+                self._hook_set = self._hook_set or HookSet(itertools.chain(*self._hooks.values()))
+                self._hook_set.refresh()
         backward.exits.push(functools.partial(self._after_backward, backward))
 
     def _before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
-        backward, reducer = autograd.current(), self._reducer
-        if not (backward and backward.accumulates):
-            return
-        with reducer.exclusive():
-            if self._backward is None:
-                backward.has_reached_reducer, self._backward = True, backward
-                self._begin_pass()
-                self._free.discard(gradient)
-            reducer.before_addition(gradient, addend)
+        backward = autograd.current()
+        if backward and backward.accumulates:
+            with self._reducer.exclusive():
+                if self._backward is None:
+                    self._begin_pass(backward)
+                self._reducer.before_addition(gradient, addend)
 
-    def _begin_pass(self) -> None:
-        reducer = self._reducer
+    def _begin_pass(self, backward: Backward) -> None:
+        reducer, self._backward = self._reducer, backward
         self._connect()
         reducer.begin_pass()
-        self._free.update([each for each in reducer.gradients if each.status is OWN])
+        if self._has_hooks_before:
+            self._free.update([each for each in reducer.gradients if each.status is OWN])
         gpu = reducer.rounds.gpu if reducer.rounds else None
         self._probes[:] = [] if gpu is None else [functools.partial(cuda.current_stream, gpu)]
         self._streams.clear()
+        self._streams.update(probe() for probe in self._probes)
 
     def _take_arrivals(self, sends: bool = True) -> None:
         with self._reducer.exclusive():
             arrived = [self._by_id[id(each)] for each in self._arrived[:]]
             del self._arrived[: len(arrived)]
+            if self._backward is None and (backward := autograd.current()):
+                self._begin_pass(backward)
             if self._backward:
                 self._due[0] = self._reducer.mark_ready(arrived, self._streams if sends else None)
 
@@ -172,7 +184,7 @@ class Tracker:
                 self._backward, self._due[0] = None, 1
                 self._free.clear()
                 self._reducer.abandon_pass() if failure else self._reducer.end_pass()
-            elif not backward.has_reached_reducer and self._hooks:
+            elif self._hooks and backward.is_constant():
                 self._connect()
                 self._reducer.note_empty_pass()
 

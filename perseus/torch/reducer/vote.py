@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import struct
 from collections.abc import Collection
 
-import numpy as np
 import torch
 
 from perseus._core import ReduceOp
@@ -41,7 +41,7 @@ class Number(enum.IntEnum):
     YOUNGER_RIVALS = 3
 
 
-_OPTIONS = ReduceOptions(ReduceOp.MAX, is_gradient=True)
+_REDUCTION = ReduceOptions(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core
 _INVERSE = bytes(range(255, -1, -1))
 _FLAGS = len(Flag)
 
@@ -68,12 +68,9 @@ class Vote:
             data[flag] = 1
         data[self._end - comm.size + comm.index] = mark
         self._data, count = data, len(data)
-        address, core = (
-            np.frombuffer(data, np.uint8).ctypes.data,
-            _OPTIONS.for_type(torch.uint8).core,
-        )
+        address = ctypes.addressof(ctypes.c_char.from_buffer(data))
         self.handle = comm.channel.allreduce(
-            core, name, (count,), address, address, count, None, data, False
+            _REDUCTION, name, (count,), address, address, count, None, data, False
         )
 
     def __contains__(self, flag: Flag) -> bool:
