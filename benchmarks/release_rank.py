@@ -1,4 +1,4 @@
-"""One rank of `release.py`. It answers a work, or a number of calls, with the seconds for a call."""
+"""One rank of `release.py`. It answers a work, or a number of calls, with seconds a call."""
 
 from __future__ import annotations
 

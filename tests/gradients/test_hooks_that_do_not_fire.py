@@ -34,7 +34,9 @@ if torch.__version__ >= "2.5":
         def backward(inputs):
             model(inputs).square().mean().backward()
 
-        with torch._dynamo.config.patch(compiled_autograd=side.is_distributed):
+        from torch._dynamo import config  # which cannot be pickled with the test
+
+        with config.patch(compiled_autograd=side.is_distributed):
             if side.is_distributed:
                 backward = torch.compile(backward, backend="aot_eager")
             for step in range(3):
@@ -42,7 +44,7 @@ if torch.__version__ >= "2.5":
                 optimizer.zero_grad()
                 backward(batch[hvd.rank()] if side.is_distributed else batch)
                 ending.step(model, optimizer)
-        torch._dynamo.reset()
+        torch.compiler.reset()
         return model.state_dict()
 
     @matches_one_process

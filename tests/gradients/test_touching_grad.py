@@ -73,14 +73,14 @@ def test_a_hook_clips_the_ranks_own_gradient(side, add_hook, added):
 
 
 @on_every_rank
-def test_a_hook_in_a_further_pass_sees_the_earlier_average_and_its_own():
+def test_a_hook_in_a_further_pass_sees_the_sum_of_the_ranks_own():
     weight, seen = nn.Parameter(torch.zeros(1)), []
     optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
     weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.item()))
     for factor in (3, 30):
         (weight * factor * hvd.rank()).sum().backward()
     optimizer.step()
-    assert seen == [3 * hvd.rank(), 3 + 30 * hvd.rank()]
+    assert seen == [3 * hvd.rank(), 33 * hvd.rank()]
     assert weight.item() == -33
 
 

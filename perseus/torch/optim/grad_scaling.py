@@ -32,10 +32,10 @@ def follow() -> None:
     install()
 
 
-def steer(method: Callable[[Any], None]) -> None:
-    """For as long as its object lives, the method gets each GradScaler that is about to scale."""
+def steer(method: Callable[[Any], None] | None) -> None:
+    """From now on the method gets each GradScaler that is about to scale."""
     global _steering
-    _steering = weakref.WeakMethod(method)
+    _steering = weakref.WeakMethod(method) if method else None
 
 
 def abandon_steps() -> None:

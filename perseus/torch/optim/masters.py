@@ -151,7 +151,11 @@ class Masters(OptimizerExtension):
             if (grad := grad_access.get(parameter)) is not None:
                 grad.data = grad.data.to(parameter.dtype)
 
-    after_update = after_step = _narrow
+    def after_step(self) -> None:
+        self._narrow()
+        grad_scaling.steer(None)  # the next loss may be another model's
+
+    after_update = after_step
 
     def before_forward(self) -> None:
         if torch.is_grad_enabled():

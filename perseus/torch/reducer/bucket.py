@@ -4,8 +4,8 @@ A reduction reads `.grad` and writes to other memory. So it can be called off at
 harms no memory that backward still reads. When the round is certain the two change places, and the
 rank keeps what it sent, in case the ranks turn out to have made different passes.
 
-A plan's only bucket is complete when backward is all but over. So it waits for the vote, and is then
-backed up and reduced in place, which is easier on the caches.
+A plan's only bucket is complete when backward is all but over. So it waits for the vote, and is
+then backed up and reduced in place, which is easier on the caches.
 """
 
 from __future__ import annotations

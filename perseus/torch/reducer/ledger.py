@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 import torch
@@ -76,11 +77,8 @@ class Ledger:
             return grad_access.is_held(gradient.parameter, known)
 
         gradients = self._gradients if self._keeps_own else ()
-        return {
-            each
-            for each, grad in zip(gradients, grads_of(gradients))
-            if grad is not None and is_pinned(each)
-        }
+        exist = [grad is not None for grad in grads_of(gradients)]  # which must not hold them
+        return set(filter(is_pinned, itertools.compress(gradients, exist)))
 
     def review(self, is_voting: bool) -> bool:
         """Takes account of the program's edits. Returns False if it has zeroed all gradients."""

@@ -110,7 +110,7 @@ class Reducer:
             self.rounds.flags.add(Flag.NEEDS_PLAN)
 
     def expect_pass(self) -> bool:
-        """Returns whether `begin_pass` may wait for the first arrival, with no `before_addition`."""
+        """Returns whether the pass needs no `before_addition`, and may begin at an arrival."""
         if self.state is State.IDLE:  # now, since autograd holds a gradient that is arriving
             self._pinned = self._ledger.find_pinned()
         return self.state is State.IDLE and self._ledger.is_blank
