@@ -1,6 +1,7 @@
 """Gradients that arrive by compiled code, or at parameters that have changed since wrapping."""
 
 import gc
+import importlib
 import weakref
 from pathlib import Path
 
@@ -34,8 +35,7 @@ if torch.__version__ >= "2.5":
         def backward(inputs):
             model(inputs).square().mean().backward()
 
-        from torch._dynamo import config  # which cannot be pickled with the test
-
+        config = importlib.import_module("torch._dynamo.config")  # a name would be pickled
         with config.patch(compiled_autograd=side.is_distributed):
             if side.is_distributed:
                 backward = torch.compile(backward, backend="aot_eager")
