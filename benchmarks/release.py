@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection, Listener
 from pathlib import Path
 from typing import Any
 
+from launching import ENVIRONMENT
+
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS_PER_TURN = 0.15
 WORKS = [
@@ -24,14 +26,13 @@ WORKS = [
 class Job:
     """Its ranks sleep between requests."""
 
-    def __init__(self, source: Path, ranks: int, folder: str) -> None:
+    def __init__(self, source: Path, ranks: int, folder: str, variables: list[str]) -> None:
         folder = tempfile.mkdtemp(dir=folder)
-        heap = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
         paths = {"PYTHONPATH": str(source), "BENCHMARK_DIRECTORY": folder}
-        environment = {**os.environ, **heap, **paths, "OMP_NUM_THREADS": "1"}
+        environment = {**os.environ, **ENVIRONMENT, **paths}
         program = [sys.executable, str(ROOT / "benchmarks/release_rank.py"), f"{folder}/socket"]
         with Listener(f"{folder}/socket", backlog=ranks) as listener:
-            command = ["mpirun", "-np", str(ranks), *program]
+            command = ["mpirun", "-np", str(ranks), "env", *variables, *program]
             self._process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
             self._ranks: list[Connection] = [listener.accept() for _ in range(ranks)]
 
@@ -65,15 +66,19 @@ def compare(jobs: list[Job], work: str, turns: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("commit")
+    parser.add_argument("commit", help='or "." for this checkout')
+    parser.add_argument("--set", nargs="+", default=[], help="NAME=VALUE, for the second job only")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--turns", type=int, default=31)
     parser.add_argument("--works", nargs="+", default=WORKS)
     arguments = parser.parse_args()
-    sources = build(arguments.commit), ROOT
+    earlier = ROOT if arguments.commit == "." else build(arguments.commit)
     print("| work, ms | earlier | now | speed, with its quartiles |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
-        jobs = [Job(source, arguments.ranks, folder) for source in sources]
+        jobs = [
+            Job(earlier, arguments.ranks, folder, []),
+            Job(ROOT, arguments.ranks, folder, arguments.set),
+        ]
         for work in arguments.works:
             print(compare(jobs, work, arguments.turns), flush=True)
         for job in jobs:

@@ -171,8 +171,8 @@ class Settings:
     synonyms: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     @functools.cached_property
-    def carrying(self) -> list[str]:
-        """The variables in force that carry part of a step's gradients over to a later one."""
+    def residual_variables(self) -> list[str]:
+        """The variables in force that keep part of a step's gradients for a later one."""
         fields = ("accumulated_steps", "downsampling", "power_sgd")
         return [variable_of(name) for name in fields if self.is_on(name)]
 
@@ -186,7 +186,7 @@ class Settings:
 
     @property
     def checks_finite(self) -> bool:
-        return self.nan_check or bool(self.carrying)
+        return self.nan_check or bool(self.residual_variables)
 
     def source_of(self, field: str) -> str:
         return self.synonyms.get(field) or variable_of(field)

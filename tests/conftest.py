@@ -18,6 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # What can differ with the versions of Python, torch and MPI: the API, the adapters and start-up.
 _FOR_THE_OLDEST = re.compile(
     r"test_(against_horovod|alias|launcher_\w+|optimizer_interface|over_ssh|run_function|slurm)\.py"
+    r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
     r"|test_accumulation\.py|test_a_wheel|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
     r"|test_(lamb\.py|elastic\.py::test_a_failed_host|ddp_processes\.py.*((nothing|order)\[|needs))"

@@ -72,6 +72,7 @@ uint64_t checksum_at(const Addresses& addresses, const std::vector<size_t>& size
   }
   std::vector<std::string_view> pieces;
   for (size_t i = 0; i < sizes.size(); ++i) {
+    if (sizes[i] && !addresses[i]) throw std::invalid_argument("checksum() got a null address");
     pieces.emplace_back(reinterpret_cast<const char*>(addresses[i]), sizes[i]);
   }
   return checksum(pieces);

@@ -33,7 +33,11 @@ class ReduceScatter(BucketAlgorithm):
     def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
         """An allreduce in 16 bits moves no more bytes than this does in 32."""
         job, config = context.job, context.config
-        if not (config.shards and config.average) or job.settings.carrying or job.settings.replays:
+        if (
+            not (config.shards and config.average)
+            or job.settings.residual_variables
+            or job.settings.replays
+        ):
             return False
         where = config.bucket_options(job.settings, member.gpu is not None, Choice()).compress
         is_inside_host = where == Compress.BETWEEN_HOSTS and len(job.placement.hosts) == 1

@@ -52,15 +52,15 @@ class Sparse(Compressed):
 
     @classmethod
     def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
+        if context.config.op != ReduceOp.SUM and not context.config.sparse_as_dense:
+            name = member.gradient.name
+            raise ValueError(f"the sparse gradient of {name!r} can only be summed or averaged")
         return True
 
     def start(self, batch: Batch) -> None:
-        config, [member], [grad] = self.context.config, batch.members, batch.sources
+        config, [grad] = self.context.config, batch.sources
         if config.sparse_as_dense:
             return self._start(batch, grad.detach().to_dense())
-        if config.op != ReduceOp.SUM:
-            name = member.gradient.name
-            raise ValueError(f"the sparse gradient of {name!r} can only be summed or averaged")
         grad = grad.detach() if grad.sparse_dim() == 1 else grad.detach().to_dense().to_sparse(1)
         batch.bad_sources = self._unless_finite(grad)
         finish = rows.sparse_sum(grad.coalesce(), self.name, config.average, self.context.comm)

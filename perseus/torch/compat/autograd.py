@@ -54,6 +54,13 @@ def current() -> Backward | None:
     return next((backward for caller, backward in running if caller == thread), newest)
 
 
+def accumulating() -> Backward | None:
+    """For a hook that only a pass which adds to `.grad` can have called."""
+    own = current()
+    others = (backward for _, backward in _running[::-1] if backward.accumulates)
+    return own if own and own.accumulates else next(others, None)
+
+
 def observe(method: Callable[[Backward], None]) -> None:
     """While its object lives, the method is called before each outermost `backward()`."""
     install()
@@ -131,6 +138,11 @@ class HookSet:
         self._parameters = [each.parameter for each in self._hooks]
         self._siblings = [each.siblings for each in self._hooks]
         self._seen: tuple[list[int], list[int]] | None = None
+
+    @property
+    def has_company(self) -> bool:
+        """Whether the program has hooks of the same kind on these parameters."""
+        return sum(map(len, self._siblings)) > len(self._siblings)
 
     def refresh(self) -> None:
         identities = list(map(operator.attrgetter("_cdata"), self._parameters))

@@ -6,6 +6,7 @@ the step. Perseus itself goes by `get` and `put`, which no watch sees.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import operator
@@ -47,26 +48,35 @@ class _Thread(threading.local):
     depth = 0  # of `Unseen`
 
 
-_watches: list[tuple[Watcher, Container[int]]] = []  # replaced, never changed
+_watches: dict[Watcher, Container[int]] = {}
 _lock = threading.RLock()
 _thread = _Thread()
 
 
 def watch(watcher: Watcher, parameter_ids: Container[int]) -> None:
-    global _watches
     with _lock:
-        if not _watches:
-            torch.Tensor.grad = _WATCHED  # type: ignore[assignment]
-        if all(each != watcher for each, _ in _watches):
-            _watches = [*_watches, (watcher, parameter_ids)]
+        _watches[watcher] = parameter_ids
+        _update()
 
 
 def unwatch(watcher: Watcher) -> None:
-    global _watches
     with _lock:
-        before, _watches = _watches, [each for each in _watches if each[0] != watcher]
-        if before and not _watches:
-            del torch.Tensor.grad
+        _watches.pop(watcher, None)
+        _update()
+
+
+def _update() -> None:
+    """A finalizer may end a watch between any two lines, so this goes by what it finds."""
+    while bool(_watches) != ("grad" in vars(torch.Tensor)):
+        if _watches:
+            torch.Tensor.grad = _WATCHED  # type: ignore[assignment]
+        else:
+            with contextlib.suppress(AttributeError):
+                del torch.Tensor.grad
+
+
+def is_unseen() -> bool:
+    return bool(_thread.depth)
 
 
 class Unseen:
@@ -89,7 +99,7 @@ class Unseen:
 
 def _tell(tensor: torch.Tensor, drops: bool) -> torch.Tensor | None:
     shown = None
-    for watcher, parameter_ids in _watches:
+    for watcher, parameter_ids in _watches.copy().items():
         if id(tensor) in parameter_ids and not _thread.depth:
             caller = sys._getframe(2)
             if drops or caller.f_code.co_name == "zero_grad":

@@ -38,7 +38,7 @@ class Steps:
         self.reducer = Reducer(ReducerConfig(), self._get_state, is_lockstep=True)
         self.reducer.track(gradients)
         self.reducer.watched.update((id(each.parameter), each) for each in gradients)
-        self.fuses, self._carries = chosen.fused_optimizer, bool(chosen.carrying)
+        self.fuses, self._has_residuals = chosen.fused_optimizer, bool(chosen.residual_variables)
         self._awaits_step = self._holds = self._is_under_join = False
         self._hidden: list[tuple[torch.Tensor, torch.Tensor | None]] = []
         self._optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
@@ -47,9 +47,9 @@ class Steps:
         self._delivered: set[Gradient] = set()  # since the last round
         self._hooks = [
             autograd.ParameterHook(each.parameter, functools.partial(self._before_addition, each))
-            for each in (gradients if self._carries else ())
+            for each in (gradients if self._has_residuals else ())
         ]
-        if self._carries:
+        if self._has_residuals:
             autograd.install()
             grad_scaling.follow()
         _watch_optimizers()
@@ -113,7 +113,7 @@ class Steps:
             self._look_for_step_by_hand()
             if self._awaits_step and not self._optimizers:
                 replicas.note_step()
-        if is_under_join and self._carries:
+        if is_under_join and self._has_residuals:
             self._catch_up(rounds)
         if replicas.has_joined and not stands_in:
             self._end_step(is_skipped=True)
@@ -131,12 +131,12 @@ class Steps:
     def end_round(self, ddp: Any, rounds: Rounds) -> None:
         self._awaits_step, self._holds, self._backward = True, rounds.policy.holds, None
         may_skip_some = ddp is not None and (ddp.find_unused_parameters or ddp.static_graph)
-        if self._carries and may_skip_some and self._is_open and not self._holds:
+        if self._has_residuals and may_skip_some and self._is_open and not self._holds:
             self._hand_over_unused(ddp.gradient_as_bucket_view)
         self._delivered.clear()
         if self._is_open and not self._optimizers:
             is_spoiled = any(each.culprits is not None for each in self.reducer.gradients)
-            self._weights = self._sum_weights() if self._carries or is_spoiled else None
+            self._weights = self._sum_weights() if self._has_residuals or is_spoiled else None
 
     def _hand_over_unused(self, as_view: bool) -> None:
         """DDP ignores the result for a parameter that no rank has used, but it may be due now."""

@@ -60,7 +60,7 @@ def _start(comm: Any, process_sets: Any) -> None:
         current.init(comm if by_mpi or comm is None else as_ranks(comm, "comm") or None)
         global_process_set.ranks = list(current.world().ranks)
         global_process_set.mpi_comm = comm if by_mpi else None
-        if current.job().settings.carrying:
+        if current.job().settings.residual_variables:
             grad_scaling.follow()
         try:
             add_static(process_sets or ())  # even a rank with no sets, lest the others wait for it

@@ -21,6 +21,7 @@ from perseus.torch.horovod.optimizer_options import Options, ranks_of
 from perseus.torch.horovod.process_sets import ProcessSet, global_process_set
 from perseus.torch.horovod.wrapping import NamedParameters, Wrapping
 from perseus.torch.optim.extensions import parameters_of, plain_of
+from perseus.torch.reducer.tracker import between_passes
 
 _PICKLE_FORMAT = 2
 
@@ -115,7 +116,7 @@ def _distribute(plain: Any, named: NamedParameters, options: Options, passes: in
     distributed: Any = object.__new__(_distributed_class(plain.__class__))
     distributed.__dict__ = plain.__dict__
     distributed._wrapping = Wrapping(plain, named, options, passes)
-    weakref.finalize(distributed, distributed._wrapping.release).atexit = False
+    weakref.finalize(distributed, between_passes, distributed._wrapping.release).atexit = False
     return distributed
 
 

@@ -117,9 +117,10 @@ class Wrapping(OptimizerExtension):
         with reducer.exclusive():
             self.tracker.follow()
             self._note_use()
-        if job.settings.carrying and (shared := self.tracker.shared_with_younger()):
+        variables = job.settings.residual_variables
+        if variables and (shared := self.tracker.shared_with_younger()):
             raise SettingsError(
-                f"{job.settings.carrying[0]} cannot go with a parameter in two optimizers, "
+                f"{variables[0]} cannot go with a parameter in two optimizers, "
                 f"each of which would keep a residual of its gradient: {shared.name!r}"
             )
         for gradient in self.tracker.unwatched():
@@ -137,7 +138,7 @@ class Wrapping(OptimizerExtension):
 
     def before_inspection(self, scaler: Any) -> None:
         job, step = current.running(), self.reducer.step
-        if job and job.settings.carrying and scaler and step.known_scale is None:
+        if job and job.settings.residual_variables and scaler and step.known_scale is None:
             step.known_scale = scaler.get_scale()  # no pass shows it for gradients set by hand
         if job and not self.skips_synchronize:
             self.synchronize()

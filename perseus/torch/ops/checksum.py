@@ -25,17 +25,23 @@ def of(tensors: Iterable[torch.Tensor | None]) -> int:
             on_host += [each(tensor.detach()).cpu() for each in (names.indices, names.values)]
         else:
             (on_host if cuda.device_of(tensor) is None else on_gpu).append(tensor)
-    on_host = list(map(torch.Tensor.contiguous, on_host))
+    on_host = list(map(_plain, on_host))
     if on_gpu:
         on_host.append(torch.cat(_row_sums(on_gpu)).cpu())
     return _core.checksum([each.data_ptr() for each in on_host], [each.nbytes for each in on_host])
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd has gradients of zero with no memory."""
+    return tensor.contiguous() if tensor.data_ptr() else torch.zeros_like(tensor).contiguous()
 
 
 def _row_sums(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Small tensors are joined first, since a launch costs more than copying one."""
     sums, joined, size = [], [], 0
     for index, tensor in enumerate(tensors, 1):
-        joined.append(tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8))
+        plain = _plain(tensor.detach().resolve_conj())
+        joined.append(plain.as_strided((plain.numel(),), (1,)).view(torch.uint8))
         size += tensor.nbytes
         if size >= _MOST_BYTES_JOINED or index == len(tensors):
             padding = joined[0].new_zeros(-size % _ROW_BYTES)

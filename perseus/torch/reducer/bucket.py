@@ -201,7 +201,7 @@ def _deliver(
         gradient.assign(result)
         return grad
     cuda.note_use(result)
-    if grad is None or grad.is_sparse or grad.dtype is not member.dtype:
+    if grad is None or grad.is_sparse or grad.dtype is not member.dtype or not grad.data_ptr():
         gradient.assign(torch.empty_like(gradient.parameter, dtype=member.dtype).copy_(result))
     elif pinned is None:
         grad.detach().copy_(result)

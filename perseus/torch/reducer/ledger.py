@@ -25,7 +25,9 @@ from perseus.torch.reducer.gradient import (
 )
 from perseus.torch.reducer.history import History
 from perseus.torch.reducer.policy import SyncPolicy
+from perseus.torch.reducer.rounds import Rounds
 from perseus.torch.reducer.step_state import Context, StepState
+from perseus.torch.reducer.vote import Flag, Vote
 
 
 class Ledger:
@@ -71,12 +73,12 @@ class Ledger:
         self._own.clear()
         self._shares.clear()
 
-    def find_pinned(self) -> set[Gradient]:
+    def find_pinned(self, among: Iterable[Gradient] | None = None) -> set[Gradient]:
         def is_pinned(gradient: Gradient) -> bool:
             known = sum(each.result is gradient.grad for each in (gradient, *gradient.twins))
             return grad_access.is_held(gradient.parameter, known)
 
-        gradients = self._gradients if self._keeps_own else ()
+        gradients = list(self._gradients if among is None else among) if self._keeps_own else ()
         exist = [grad is not None for grad in grads_of(gradients)]  # which must not hold them
         return set(filter(is_pinned, itertools.compress(gradients, exist)))
 
@@ -132,7 +134,11 @@ class Ledger:
         is_edited = self.history.edit or self.history.may_differ
         return not (is_edited or any(each.is_dirty for each in self._gradients))
 
-    def note_whole(self, gradients: Iterable[Gradient]) -> None:
+    def gather(self, rounds: Rounds) -> None:
+        """All ranks call this. Makes the results whole of which each rank has a shard."""
+        gradients = [each for each in rounds.planned if each.partial]
+        if gradients and gradients[0].partial:
+            gradients[0].partial.gather(gradients)
         for gradient in gradients:
             gradient.partial = None
 
@@ -176,7 +182,25 @@ class Ledger:
                 self.reopen(gradient, policy)
         self.history = self.history.restored()
 
-    def note_reduced(self, context: Context, deliveries: Sequence[Delivery]) -> None:
+    def make_round(self, rounds: Rounds, vote: Vote, pinned: Collection[Gradient]) -> None:
+        """All ranks call this, once they have voted for it."""
+        context, policy = rounds.context, rounds.policy
+        used = list(itertools.compress(rounds.planned, vote.used))
+        if not used:
+            return
+        if policy.holds:
+            self._note_held(context, used, *policy.hold(used))
+        else:
+            for gradient in [each for each in used if each.status is REDUCED]:
+                self.reopen(gradient, policy)
+            self._note_reduced(context, rounds.reduce(used, None if vote.is_final else pinned))
+            if Flag.STEP in vote and not vote.is_final:  # a shard could not take another's edits
+                self.gather(rounds)
+            rounds.after_round()
+        self.history.note_vote(vote)
+        context.job.comms.arranged_without_some |= bool(context.job.settings.residual_variables)
+
+    def _note_reduced(self, context: Context, deliveries: Sequence[Delivery]) -> None:
         bad_sources, bad_results, keeps = [], [], self._keeps_own and not self.history.is_committed
         self.reduced_count = sum(len(each.gradients) for each in deliveries)
         for batch, gradients, results, owns in deliveries:
@@ -203,7 +227,7 @@ class Ledger:
         self._own.update(zip(gradients, owns))
         self._own.update(earlier)
 
-    def note_held(
+    def _note_held(
         self, context: Context, used: Sequence[Gradient], own: Collection[int], bad: Collection[int]
     ) -> None:
         """A gradient that is not finite on one rank becomes so on all, as in a reduction."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import itertools
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterable
 
@@ -19,10 +19,11 @@ from perseus.torch.compat.grad_access import Access
 from perseus.torch.reducer import history, loss_scale, nan_check
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.edits import Edits
-from perseus.torch.reducer.gradient import OWN, REDUCED, Gradient
+from perseus.torch.reducer.gradient import OWN, Gradient
 from perseus.torch.reducer.history import History
 from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.ledger import Ledger
+from perseus.torch.reducer.patience import Patience
 from perseus.torch.reducer.replicas import OptimizerState, Replicas
 from perseus.torch.reducer.rounds import NEVER, Rounds
 from perseus.torch.reducer.step_state import Context, StepState
@@ -40,8 +41,6 @@ class State(enum.Enum):
 
 # When all ranks are stuck, a backward pass stops waiting before a use of `.grad` does.
 _READ_GIVES_WAY, _BACKWARD_GIVES_WAY = 1, 2
-# Seconds until backward leaves its wait to another thread. That changes no result.
-_LEAST_PATIENCE, _FIRST_PATIENCE, _MOST_PATIENCE = 0.05, 1.0, 8.0
 
 
 class Reducer:
@@ -62,10 +61,11 @@ class Reducer:
         self.state = State.IDLE
         self._ledger = Ledger(self.gradients, self.step, keeps_own=not is_lockstep)
         self._pinned: set[Gradient] = set()
+        self._shown: set[Gradient] = set()  # to hooks in this pass, which may have kept them
         self._vote: Vote | None = None
         self._error: Exception | None = None  # of a round that went on in the background
-        self._sends = self._is_guarded = self._has_timed_out = False
-        self._patience = _FIRST_PATIENCE
+        self._sends = False
+        self._patience = Patience()
         self._reads_averages: bool | None = None  # the program does, with no `synchronize()`
         self._arrivals = self._arrivals_before_pass = 0
         self._lock = threading.RLock()  # autograd has a thread for each device
@@ -76,7 +76,9 @@ class Reducer:
     def _enter(self, state: State) -> None:
         self.state, self._ledger.edits = state, Edits(self.gradients)
         rounds = self.rounds if self.rounds and self.rounds.policy.reduces_gradients else None
-        is_needed = rounds and (not self._is_lockstep or rounds.context.job.settings.carrying)
+        is_needed = rounds and (
+            not self._is_lockstep or rounds.context.job.settings.residual_variables
+        )
         if is_needed and state is not State.IDLE:
             grad_access.watch(self.on_access, self.watched)
         else:
@@ -123,12 +125,12 @@ class Reducer:
         if self.state is State.LOCAL and past.has_read and not self._reads_averages:
             self._reads_averages = False
         past.note_pass()
+        self._shown.clear()
         self._arrivals_before_pass, self.step.known_scale = self._arrivals, loss_scale.in_force()
         is_due = past.live_passes % self.passes_per_step == 0
         self._sends = bool(is_due and self.rounds and self.rounds.policy.reduces_gradients)
         if not was_idle:
             self._pinned = self._ledger.find_pinned() if self._sends else set()
-        self._is_guarded = not self._pinned  # or else the program could read them unnoticed
         if self.rounds:
             self.rounds.begin_pass(self._sends)
         self._enter(State.IN_PASS)
@@ -169,20 +171,20 @@ class Reducer:
         if self._is_lockstep:
             return self._decide(Flag.STEP)
         replay, self._ledger.history.was_due = self.rounds.running_replay, True
+        self._pinned |= self._ledger.find_pinned(self._shown - self._pinned)
         self._post(Flag.BACKWARD)
-        seconds = self._patience if self._is_guarded and not replay else -1
+        # The program could read pinned gradients unnoticed.
+        seconds = -1 if self._pinned or replay else self._patience.seconds
         if self._wait(_BACKWARD_GIVES_WAY, seconds):
             return self._watch_pinned()
         if replay:
             replay.depart("the other ranks did not make this backward pass")
-        if not self._is_guarded:
+        if self._pinned:
             self._cancel()
             return self._watch_pinned()
-        self._has_timed_out = True
-        gpus = [gpu for g in self.gradients if (gpu := cuda.device_of(g.parameter)) is not None]
-        stream = cuda.current_stream_for_later(gpus[0]) if gpus else contextlib.nullcontext()
-        work, arguments = self._wait_in_background, (self._vote, stream)
-        threading.Thread(target=work, args=arguments, name="perseus-round", daemon=True).start()
+        gpus = (cuda.device_of(each.parameter) for each in self.gradients)
+        gpu = next((each for each in gpus if each is not None), None)
+        self._patience.hand_over(functools.partial(self._wait_in_background, self._vote), gpu)
 
     def abandon_pass(self) -> None:
         """It has raised. What it has added so far counts, unless the program zeroes it."""
@@ -233,7 +235,7 @@ class Reducer:
         """A hook may edit this rank's own gradient, so from now on its bucket waits for the end."""
         assert self.rounds
         self.catch_up()
-        self._pinned.add(gradient)
+        self._shown.add(gradient)
         if self._ledger.history.can_restore_alone:  # an earlier round's result is not its own
             self.rounds.recall(f"a hook has used the gradient of {gradient.name!r}")
             self._ledger.restore(self.rounds.policy)
@@ -273,7 +275,7 @@ class Reducer:
     def gather(self) -> None:
         """After `synchronize()`: makes the gradients whole of which each rank has a shard."""
         if self.rounds:
-            self._ledger.note_whole(self.rounds.gather())
+            self._ledger.gather(self.rounds)
 
     def hand_back(self) -> None:
         """Before the program runs again, as after its `synchronize()`."""
@@ -291,7 +293,7 @@ class Reducer:
         if not self.rounds:
             return
         context = self.rounds.context
-        if context.job.settings.carrying:
+        if context.job.settings.residual_variables:
             self.review(is_voting=True)
         if context.job.settings.nan_check:
             nan_check.check(self.rounds.policy, self.gradients, is_skipped())
@@ -300,7 +302,7 @@ class Reducer:
         grad_access.unwatch(self.on_access)
         self._ledger.edits.note(Access.DROP)
         if self.config.shards:  # whose gathering would hide a difference
-            self._check_replicas()
+            self.replicas.after_step(self.rounds.policy, self.gradients)
 
     def after_step(self, is_skipped: bool, may_communicate: bool = True) -> None:
         """A step whose gradients were not finite leaves no trace, unless it changed the weights."""
@@ -313,14 +315,8 @@ class Reducer:
                 gradient.held.clear()
         self._ledger.note_step()
         self._enter(State.IDLE)
-        if updates and not self.config.shards:
-            self._check_replicas(may_communicate)
-
-    def _check_replicas(self, may_communicate: bool = True) -> None:
-        assert self.rounds
-        self.replicas.note_step()
-        if may_communicate and self.replicas.is_due(self.rounds.policy):
-            self.replicas.check(self.rounds.context, self.gradients, is_certain=False)
+        if policy and updates and not self.config.shards:
+            self.replicas.after_step(policy, self.gradients, may_communicate)
 
     def _decide(self, stage: Flag) -> None:
         """Votes until a round has been made, or can only fail to come."""
@@ -359,23 +355,20 @@ class Reducer:
                 return False
         return True
 
-    def _wait_in_background(
-        self, vote: Vote | None, stream: contextlib.AbstractContextManager[object]
-    ) -> None:
+    def _wait_in_background(self, vote: Vote | None) -> None:
         """So a rank that is only late gets its round, whatever this one is busy with by then."""
-        with stream:
-            while vote:
-                with contextlib.suppress(HorovodInternalError):
-                    vote.handle.wait(is_passive=True)
-                with self.exclusive():
-                    if vote is not self._vote:
-                        return
-                    try:
-                        self._take(vote)
-                        self._watch_pinned()
-                    except Exception as error:
-                        self._error = error
-                    vote = self._vote
+        while vote:
+            with contextlib.suppress(HorovodInternalError):
+                vote.handle.wait(is_passive=True)
+            with self.exclusive():
+                if vote is not self._vote:
+                    return
+                try:
+                    self._take(vote)
+                    self._watch_pinned()
+                except Exception as error:
+                    self._error = error
+                vote = self._vote
 
     def _cancel(self, why: str = "the gradients were dropped") -> None:
         """Calls off what is in flight. A round that all ranks have voted for is completed."""
@@ -402,7 +395,7 @@ class Reducer:
                 self._post(vote.stage)
             else:
                 self._defer()
-        except Exception as error:
+        except BaseException as error:
             if self._vote is vote and not vote.handle.is_finished():
                 raise  # from a signal's handler
             self._vote, self.state = None, State.LOCAL
@@ -424,9 +417,7 @@ class Reducer:
         assert self.rounds
         rounds, ledger = self.rounds, self._ledger
         is_even = rounds.count(vote)
-        if self._has_timed_out:
-            patience, self._has_timed_out = self._patience * (2 if is_even else 1 / 4), False
-            self._patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self._patience.note_vote(is_even)
         if not is_even and Flag.BACKWARD in vote:  # so more passes may be to come
             return self._defer() if vote.stage is Flag.BACKWARD else self._post(vote.stage)
 
@@ -434,7 +425,7 @@ class Reducer:
         restores = is_in_doubt and history.must_restore(rounds.context, ledger.history)
         if restores or Flag.RECALLED in vote or Flag.NEEDS_PLAN in vote:
             if self._is_lockstep:  # its buckets are reduced in place, and cannot be recalled
-                self._reduce(vote)
+                ledger.make_round(rounds, vote, self._pinned)
             rounds.recall("the ranks have made different passes")
             if restores:
                 ledger.restore(rounds.policy)
@@ -442,7 +433,7 @@ class Reducer:
                 rounds.plan(self.gradients, vote)
             return self._post(vote.stage)
 
-        self._reduce(vote)
+        ledger.make_round(rounds, vote, self._pinned)
         if Flag.REORDERS in vote:
             rounds.plan(self.gradients, vote)
         self._enter(State.REDUCED)
@@ -450,25 +441,6 @@ class Reducer:
             self._conclude(vote)
         elif vote.stage is Flag.STEP:
             self._post(Flag.STEP)
-
-    def _reduce(self, vote: Vote) -> None:
-        assert self.rounds
-        rounds, ledger, policy = self.rounds, self._ledger, self.rounds.policy
-        used = list(itertools.compress(rounds.planned, vote.used))
-        if not used:
-            return
-        if policy.holds:
-            ledger.note_held(rounds.context, used, *policy.hold(used))
-        else:
-            for gradient in [each for each in used if each.status is REDUCED]:
-                ledger.reopen(gradient, policy)
-            pinned = None if vote.is_final else self._pinned
-            ledger.note_reduced(rounds.context, rounds.reduce(used, pinned))
-            if Flag.STEP in vote and not vote.is_final:  # a shard could not take another's edits
-                self.gather()
-            rounds.after_round()
-        ledger.history.note_vote(vote)
-        rounds.context.job.comms.arranged_without_some |= bool(rounds.context.job.settings.carrying)
 
     def _conclude(self, vote: Vote) -> None:
         """No rank has a further pass to make."""

@@ -45,6 +45,13 @@ class Replicas:
     def note_step(self) -> None:
         self._steps_left -= 1
 
+    def after_step(
+        self, policy: SyncPolicy, gradients: Sequence[Gradient], may_communicate: bool = True
+    ) -> None:
+        self.note_step()
+        if may_communicate and self.is_due(policy):
+            self.check(policy.context, gradients, is_certain=False)
+
     def is_due(self, policy: SyncPolicy) -> bool:
         mode = policy.context.job.settings.replica_check
         is_on = mode and not (mode is ReplicaCheck.WARN and self._has_warned)

@@ -118,7 +118,7 @@ class Rounds:
         context, used = self.context, bytearray()
         if context.job.settings.perf_check_steps and self.gpu is not None:
             cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
-        if context.job.settings.carrying and not self.policy.holds:
+        if context.job.settings.residual_variables and not self.policy.holds:
             self._call_up_unused(gradients, Flag.STEP in flags)
         unplanned = gradients if len(gradients) != len(self.planned) else ()
         misfits = [each for each in unplanned if each not in self.bucket_of and each.is_dirty]
@@ -172,7 +172,17 @@ class Rounds:
         return is_one_optimizer and vote.agrees_on(Number.POSITION)
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
-        """All ranks have voted for it, so no wait can be in vain."""
+        """All ranks have voted for it, so no wait can be in vain, and no rank can back out."""
+        try:
+            return self._reduce(used, pinned)
+        except HorovodInternalError:
+            raise
+        except BaseException as error:
+            cause = f"{type(error).__name__} in the middle of a round of {self.context.label}"
+            self.context.job.engine.fail(f"{cause}: {error}")
+            raise
+
+    def _reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         wanted = None if len(used) == len(self.planned) else set(used)
         queue: collections.deque[Bucket] = collections.deque()
         for bucket in self.buckets:
@@ -192,14 +202,9 @@ class Rounds:
                 deliveries.setdefault(type(bucket.algorithm), []).append(bucket.finalize(pinned))
         for kind, each in deliveries.items():
             kind.end_round(self.context, [delivery.batch for delivery in each])
+        if self.gpu is not None:  # so that any stream may use the results
+            cuda.finish(self.gpu)
         return list(itertools.chain(*deliveries.values()))
-
-    def gather(self) -> list[Gradient]:
-        """All ranks call this. Makes partial results whole, and returns their gradients."""
-        gradients = [each for each in self.planned if each.partial]
-        if gradients and gradients[0].partial:
-            gradients[0].partial.gather(gradients)
-        return gradients
 
     def after_round(self) -> None:
         """All ranks call this when gradients have been sent. It may change the plan."""

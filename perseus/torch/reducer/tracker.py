@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from perseus import _core
 from perseus.torch import cuda
-from perseus.torch.compat import autograd
+from perseus.torch.compat import autograd, grad_access
 from perseus.torch.compat.autograd import Backward, HookSet, ParameterHook
 from perseus.torch.reducer.gradient import OWN, Gradient
 from perseus.torch.reducer.reducer import Reducer
@@ -20,12 +20,14 @@ from perseus.torch.reducer.reducer import Reducer
 # The trackers of each parameter, by its id. The last has the hooks, so two never send at once.
 _claims: dict[int, list[Tracker]] = {}
 _counter = itertools.count()
+_postponed: list[Callable[[], None]] = []
 
 
 class Tracker:
     """Between two of autograd's kernels the interpreter is out of the caches, and a Python hook
     costs several times what one turn of a loop does. So the hooks are C++, and mostly take notes.
-    Those before an addition are not even there until a step first has a second pass.
+    Those before an addition are not even there until a step has a second pass, or the program has
+    hooks of its own.
     """
 
     def __init__(
@@ -116,6 +118,7 @@ class Tracker:
     def release(self) -> None:
         """Lets go of the tensors and the job now, as cycles keep this object until a collection."""
         with self._reducer.exclusive():
+            self._backward, self._arrived[:] = None, []
             self._reducer.leave_job()
             self._list_parameters = list
             self.follow()
@@ -138,15 +141,20 @@ class Tracker:
             hook.remove()
             self._hook_set = None
 
+    def _get_hook_set(self) -> HookSet:
+        self._hook_set = self._hook_set or HookSet(itertools.chain(*self._hooks.values()))
+        return self._hook_set
+
     def _before_backward(self, backward: Backward) -> None:
+        _run_postponed()
         with self._reducer.exclusive():
             if self._backward is None:  # or else another thread is in a pass
                 self.follow()
-                if not (self._reducer.expect_pass() or self._has_hooks_before):
+                is_plain = self._reducer.expect_pass() and not self._get_hook_set().has_company
+                if not (is_plain or self._has_hooks_before):
                     self._has_hooks_before = True
                     self.settle_claims()
-                self._hook_set = self._hook_set or HookSet(itertools.chain(*self._hooks.values()))
-                self._hook_set.refresh()
+                self._get_hook_set().refresh()
         backward.exits.push(functools.partial(self._after_backward, backward))
 
     def _before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
@@ -172,12 +180,13 @@ class Tracker:
         with self._reducer.exclusive():
             arrived = [self._by_id[id(each)] for each in self._arrived[:]]
             del self._arrived[: len(arrived)]
-            if self._backward is None and (backward := autograd.current()):
+            if self._backward is None and (backward := autograd.accumulating()):
                 self._begin_pass(backward)
             if self._backward:
                 self._due[0] = self._reducer.mark_ready(arrived, self._streams if sends else None)
 
     def _after_backward(self, backward: Backward, failure: object, *_: object) -> None:
+        _run_postponed()
         with self._reducer.exclusive():
             if self._backward is backward:
                 self._take_arrivals(sends=False)
@@ -187,6 +196,17 @@ class Tracker:
             elif self._hooks and backward.is_constant():
                 self._connect()
                 self._reducer.note_empty_pass()
+
+
+def between_passes(action: Callable[[], None]) -> None:
+    """For a finalizer, which the collector may run in the middle of a pass or of a round."""
+    _postponed.append(action)
+    _run_postponed()
+
+
+def _run_postponed() -> None:
+    while _postponed and not (autograd.current() or grad_access.is_unseen()):
+        _postponed.pop()()
 
 
 def _settle_claims(key: int) -> None:

@@ -20,7 +20,7 @@ class Adasum(SyncPolicy):
 
     @classmethod
     def conflict(cls, settings: Settings, config: ReducerConfig) -> str | None:
-        refused = settings.carrying + [variable_of("replays")] * settings.replays
+        refused = settings.residual_variables + [variable_of("replays")] * settings.replays
         reason = "cannot go with op=Adasum, under which gradients stay on their rank"
         return f"{refused[0]} {reason}" if refused else None
 

@@ -126,6 +126,7 @@ def _wrap(hvd, named=list, grouped=None, **options):
 def _optimizers(hvd):
     def after_backward(action, **options):
         model = torch.nn.Linear(2, 1)
+        hvd.broadcast_parameters(model.state_dict(), 0)
         plain = torch.optim.SGD(model.parameters(), lr=0.1)
         optimizer = hvd.DistributedOptimizer(plain, model.named_parameters("warned"), **options)
         model(torch.ones(2)).backward()

@@ -54,7 +54,7 @@ class Residuals:
     def sync(self, reducer: Reducer | None) -> None:
         """A rank that was a commit behind rank 0, or ahead, has nothing that fits."""
         job = current.job()
-        if reducer is None or not job.settings.carrying:
+        if reducer is None or not job.settings.residual_variables:
             return
         step = reducer.step
         has_share = self._has_share or any(residual.kept for _, residual in _residuals(reducer))

@@ -1,0 +1,1 @@
+"""The extensions around a step, and LAMB."""
