@@ -40,6 +40,8 @@ def test_only_an_outermost_backward_is_a_pass(weight):
     weight.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         weight.sum().backward()
+    autograd.unobserve(observer.begin)
+    torch.ones(1, requires_grad=True).backward()
     assert observer.events == ["begin", "end", "begin", ZeroDivisionError]
 
 
@@ -125,38 +127,39 @@ class Recorder(extensions.OptimizerExtension):
         yield
 
 
-@pytest.mark.parametrize("unscales", [False, True] * HAS_SCALER)
-def test_a_grad_scaler_calls_the_extensions_once_in_a_step(weight, unscales):
-    optimizer, recorder = torch.optim.SGD([weight], lr=1), Recorder()
-    extensions.add(optimizer, recorder)
-    grad_scaling.install()
-    scaler = torch.amp.GradScaler("cpu")
-    for most in (8, 4):
-        grad_scaler.bound(scaler, 1, most)
-        scaled = scaler.scale(weight.sum())
-        assert scaler.get_scale() == most
-        scaled.backward()
-        if unscales:
-            scaler.unscale_(optimizer)
-            grad_scaler.abandon_step(scaler)
-            scaler.unscale_(optimizer)  # which would raise otherwise
-        scaler.step(optimizer)
-        scaler.update()
-    assert recorder.events == ["inspection", "unscaling"] * 2 * (1 + unscales)
+if HAS_SCALER:
 
+    @pytest.mark.parametrize("unscales", [False, True])
+    def test_a_grad_scaler_calls_the_extensions_once_in_a_step(weight, unscales):
+        optimizer, recorder = torch.optim.SGD([weight], lr=1), Recorder()
+        extensions.add(optimizer, recorder)
+        grad_scaling.install()
+        scaler = torch.amp.GradScaler("cpu")
+        for most in (8, 4):
+            grad_scaler.bound(scaler, 1, most)
+            scaled = scaler.scale(weight.sum())
+            assert scaler.get_scale() == most
+            scaled.backward()
+            if unscales:
+                scaler.unscale_(optimizer)
+                grad_scaler.abandon_step(scaler)
+                scaler.unscale_(optimizer)  # which would raise otherwise
+            scaler.step(optimizer)
+            scaler.update()
+        assert recorder.events == ["inspection", "unscaling"] * 2 * (1 + unscales)
 
-@pytest.mark.parametrize("loss", [1.0, float("inf")] * HAS_SCALER)
-def test_a_grad_scaler_leaves_the_unscaling_to_a_step_that_claims_it(weight, loss):
-    class Claiming(torch.optim.SGD):
-        def step(self):
-            setattr(self, names.HANDLES_SCALING, False)
-            with grad_scaler.as_if_fused(self) as is_finite:
-                return is_finite, weight.grad[0].item()
+    @pytest.mark.parametrize("loss", [1.0, float("inf")])
+    def test_a_grad_scaler_leaves_the_unscaling_to_a_step_that_claims_it(weight, loss):
+        class Claiming(torch.optim.SGD):
+            def step(self):
+                setattr(self, names.HANDLES_SCALING, False)
+                with grad_scaler.as_if_fused(self) as is_finite:
+                    return is_finite, weight.grad[0].item()
 
-    optimizer, scaler = Claiming([weight], lr=1), torch.amp.GradScaler("cpu")
-    setattr(optimizer, names.HANDLES_SCALING, True)
-    scaler.scale(weight.sum() * loss).backward()
-    assert scaler.step(optimizer) == (loss == 1, loss)
+        optimizer, scaler = Claiming([weight], lr=1), torch.amp.GradScaler("cpu")
+        setattr(optimizer, names.HANDLES_SCALING, True)
+        scaler.scale(weight.sum() * loss).backward()
+        assert scaler.step(optimizer) == (loss == 1, loss)
 
 
 def test_step_hooks_can_be_ordered_and_are_not_doubled(weight):

@@ -177,3 +177,13 @@ def test_no_false_alarm_while_a_ddp_model_is_half_updated(pools, kind):
         return b"".join(bits(each.detach()) for each in model.parameters())
 
     assert len(set(run(pools, work, "raise", 1))) == 1
+
+
+def test_a_step_with_no_gradients_may_precede_the_broadcast(pools):
+    def work():
+        trainer = Trainer("DistributedOptimizer")
+        trainer.flip_bit(1)
+        trainer.optimizer.step()
+        return trainer.refusal(1)[0]
+
+    assert run(pools, work, "raise") == [1] * 3

@@ -67,6 +67,10 @@ def observe(method: Callable[[Backward], None]) -> None:
     _observers.append(weakref.WeakMethod(method, _observers.remove))
 
 
+def unobserve(method: Callable[[Backward], None]) -> None:
+    _observers.remove(weakref.WeakMethod(method))
+
+
 class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         accumulates = kwargs.get("accumulate_grad", False)

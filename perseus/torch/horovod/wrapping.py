@@ -116,19 +116,17 @@ class Wrapping(OptimizerExtension):
         job, reducer = current.job(), self.reducer
         with reducer.exclusive():
             self.tracker.follow()
-            self._note_use()
-        variables = job.settings.residual_variables
-        if variables and (shared := self.tracker.shared_with_younger()):
-            raise SettingsError(
-                f"{variables[0]} cannot go with a parameter in two optimizers, "
-                f"each of which would keep a residual of its gradient: {shared.name!r}"
-            )
-        for gradient in self.tracker.unwatched():
-            gradient.parameter.grad  # noqa: B018  the other optimizer then finishes its round
-        with reducer.exclusive():
+            extensions.add(self.plain, self)
+            variables = job.settings.residual_variables
+            if variables and (shared := self.tracker.shared_with_younger()):
+                raise SettingsError(
+                    f"{variables[0]} cannot go with a parameter in two optimizers, "
+                    f"each of which would keep a residual of its gradient: {shared.name!r}"
+                )
             placeholders.drop(each.parameter for each in reducer.gradients)
             self._connect(job)
             reducer.synchronize()
+            self._note_use()  # only now, when any other holder of the hooks has finished its round
             for extension in extensions.of(self.plain):
                 if reducer.rounds and reducer.rounds.context.comm.size > 1:
                     extension.after_reduction(reducer.rounds.context)

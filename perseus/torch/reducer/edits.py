@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from perseus.torch.compat import names
 from perseus.torch.compat.grad_access import Access
@@ -15,11 +15,16 @@ class Edits:
     torch's version counter misses writes through `.data`: so a checksum is taken before it does.
     """
 
-    def __init__(self, gradients: Sequence[Gradient]) -> None:
+    def __init__(self, gradients: Collection[Gradient]) -> None:
         self.accesses: set[Access] = set()
         self.last: Access | None = None
         self._gradients = gradients
         self._before: tuple[int, int] | None = None
+        self._verifies_clips = False
+
+    def verify_clips(self) -> None:
+        self._verifies_clips = True
+        self.watch()
 
     def note(self, access: Access) -> None:
         if access is Access.OTHER and Access.CLIP not in self.accesses:
@@ -39,6 +44,8 @@ class Edits:
 
     def change_values(self) -> bool:
         """Apart from dropping gradients, which does not depend on their values."""
+        if self._verifies_clips and self._before and Access.OTHER not in self.accesses:
+            return self._checksum() != self._before[1]
         if Access.CLIP in self.accesses or not self._before:
             return Access.CLIP in self.accesses
         return self._versions() != self._before[0] or self._checksum() != self._before[1]

@@ -31,7 +31,8 @@ from perseus.torch.reducer.vote import Flag, Vote
 
 
 class Ledger:
-    def __init__(self, gradients: Sequence[Gradient], step: StepState, keeps_own: bool) -> None:
+    def __init__(self, gradients: Collection[Gradient], step: StepState, keeps_own: bool) -> None:
+        """`gradients` are those whose hooks the reducer has. Another ledger follows the rest."""
         self._gradients, self._step, self._keeps_own = gradients, step, keeps_own
         self.history, self.edits = History(), Edits(gradients)
         self._own: dict[Gradient, torch.Tensor | None] = {}  # the sum of this rank's own passes
@@ -55,8 +56,9 @@ class Ledger:
         self._step.drop_proposals()
         self._step.known_scale, self.history, self._used_shards = None, history, []
 
-    def note_step(self) -> None:
+    def note_step(self, shared: Iterable[Gradient]) -> None:
         shards = [(each, each.partial, id(each.grad)) for each in self._gradients if each.partial]
+        self.reset(shared)
         self.clear(History())
         self._used_shards = shards
 
@@ -72,6 +74,9 @@ class Ledger:
         self.history = self.history.committed()
         self._own.clear()
         self._shares.clear()
+
+    def forget_own(self, gradient: Gradient) -> None:
+        self._own.pop(gradient, None)
 
     def find_pinned(self, among: Iterable[Gradient] | None = None) -> set[Gradient]:
         def is_pinned(gradient: Gradient) -> bool:
@@ -118,10 +123,15 @@ class Ledger:
         self.edits = Edits(self._gradients)
         return True
 
-    def review_unwatched(self, watched: Collection[int]) -> None:
-        """Another optimizer has their hooks, and only it sees what the program does to them."""
-        for gradient in self._gradients if len(watched) < len(self._gradients) else ():
-            if id(gradient.parameter) not in watched and gradient.status is not OWN:
+    def doubt_clip(self) -> None:
+        """After uneven passes, one that only measures the norm must not count as an edit."""
+        if self.history.is_uneven and not self.edits.accesses:
+            self.edits.verify_clips()
+
+    def review_shared(self, gradients: Iterable[Gradient]) -> None:
+        """Another optimizer may have reduced them, and this one has not seen what came after."""
+        for gradient in gradients:
+            if gradient.status is not OWN:
                 self.history.may_differ = True
                 self.reset([] if gradient.grad is gradient.result else [gradient])
 
@@ -140,7 +150,8 @@ class Ledger:
         if gradients and gradients[0].partial:
             gradients[0].partial.gather(gradients)
         for gradient in gradients:
-            gradient.partial = None
+            for each in (gradient, *gradient.twins):
+                each.partial = None
 
     def reopen(self, gradient: Gradient, policy: SyncPolicy) -> None:
         """Turns a result into this rank's share of it, so that it can be reduced again."""
@@ -211,13 +222,10 @@ class Ledger:
             for gradient, result in zip(gradients, results):
                 gradient.status, gradient.result, gradient.partial = REDUCED, result, batch.partial
         self._note_culprits(context, bad_sources, bad_results)
-        for gradient in [each for each in self._gradients if each.twins and each.status is REDUCED]:
+        for gradient in [x for each in deliveries for x in each.gradients if x.twins]:
             for twin in gradient.twins:
-                twin.status, twin.result, twin.culprits = (
-                    REDUCED,
-                    gradient.result,
-                    gradient.culprits,
-                )
+                twin.status, twin.result = REDUCED, gradient.result
+                twin.partial, twin.culprits = gradient.partial, gradient.culprits
         self.history.note_round(True)
 
     def _keep_own(self, gradients: Sequence[Gradient], owns: Sequence[torch.Tensor | None]) -> None:

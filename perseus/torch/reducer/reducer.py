@@ -26,6 +26,7 @@ from perseus.torch.reducer.ledger import Ledger
 from perseus.torch.reducer.patience import Patience
 from perseus.torch.reducer.replicas import OptimizerState, Replicas
 from perseus.torch.reducer.rounds import NEVER, Rounds
+from perseus.torch.reducer.sharing import Sharing
 from perseus.torch.reducer.step_state import Context, StepState
 from perseus.torch.reducer.vote import Flag, Number, Vote
 
@@ -56,10 +57,10 @@ class Reducer:
         self.watched: dict[int, Gradient] = {}  # by id of the parameter, those whose hooks it has
         # Has the front end report what it has not yet: arrivals in a pass, or new parameters.
         self.catch_up: Callable[[], object] = lambda: None
-        self.step, self.replicas = StepState(), Replicas(get_state)
+        self.step, self.replicas, self.sharing = StepState(), Replicas(get_state), Sharing()
         self.rounds: Rounds | None = None
         self.state = State.IDLE
-        self._ledger = Ledger(self.gradients, self.step, keeps_own=not is_lockstep)
+        self._ledger = Ledger(self.watched.values(), self.step, keeps_own=not is_lockstep)
         self._pinned: set[Gradient] = set()
         self._shown: set[Gradient] = set()  # to hooks in this pass, which may have kept them
         self._vote: Vote | None = None
@@ -74,7 +75,7 @@ class Reducer:
         return grad_access.Unseen(self._lock)
 
     def _enter(self, state: State) -> None:
-        self.state, self._ledger.edits = state, Edits(self.gradients)
+        self.state, self._ledger.edits = state, Edits(self.watched.values())
         rounds = self.rounds if self.rounds and self.rounds.policy.reduces_gradients else None
         is_needed = rounds and (
             not self._is_lockstep or rounds.context.job.settings.residual_variables
@@ -111,11 +112,16 @@ class Reducer:
         if self.rounds:
             self.rounds.flags.add(Flag.NEEDS_PLAN)
 
+    def give_up(self, gradient: Gradient) -> None:
+        """Another reducer gets its hooks."""
+        self._cancel()
+        self._ledger.forget_own(gradient)
+
     def expect_pass(self) -> bool:
         """Returns whether the pass needs no `before_addition`, and may begin at an arrival."""
         if self.state is State.IDLE:  # now, since autograd holds a gradient that is arriving
             self._pinned = self._ledger.find_pinned()
-        return self.state is State.IDLE and self._ledger.is_blank
+        return self.state is State.IDLE and self._ledger.is_blank and not self.sharing.has_twins
 
     def begin_pass(self) -> None:
         was_idle = self.state is State.IDLE
@@ -228,6 +234,8 @@ class Reducer:
                 self._cancel()
             elif not self._is_lockstep:
                 self._provide_average(access)
+            if access is Access.CLIP and self.state is State.REDUCED:
+                self._ledger.doubt_clip()
             self._ledger.edits.note(access)
         return None
 
@@ -269,7 +277,11 @@ class Reducer:
         self._wait()
         self.review(is_voting=True)
         if self.rounds and self.rounds.policy.reduces_gradients:
-            self._ledger.review_unwatched(self.watched)
+            self.sharing.is_settled = False
+            if self.sharing.has_twins or self.sharing.held:
+                self._ledger.review_shared(
+                    self.gradients if self.state is State.IDLE else self.sharing.held
+                )
             self._decide(Flag.STEP)
 
     def gather(self) -> None:
@@ -313,7 +325,7 @@ class Reducer:
             self.step.commit(updates)
             for gradient in self.gradients if updates and policy.window > 1 else ():
                 gradient.held.clear()
-        self._ledger.note_step()
+        self._ledger.note_step(self.sharing.held)
         self._enter(State.IDLE)
         if policy and updates and not self.config.shards:
             self.replicas.after_step(policy, self.gradients, may_communicate)
@@ -337,12 +349,13 @@ class Reducer:
     def _post(self, stage: Flag) -> None:
         assert self.rounds
         past = History() if self._is_lockstep else self._ledger.history
-        flags = {stage, *past.flags()}
+        flags = {stage, *past.flags(), *self.sharing.flags(stage)}
         if self.replicas.is_due(self.rounds.policy):
             flags.add(Flag.CHECK_DUE)
         self._enter(State.LOCAL)
         is_clean = self._ledger.reduced_count == len(self.rounds.planned) > 0
-        self._vote = self.rounds.vote(flags, past.numbers(), self.gradients, is_clean)
+        left_out = None if is_clean and not self.sharing.has_twins else self.sharing.left_out(flags)
+        self._vote = self.rounds.vote(flags, past.numbers(), self.gradients, left_out)
         self.state = State.VOTING
 
     def _wait(self, give_way: int = 0, seconds: float = -1) -> bool:
@@ -416,10 +429,17 @@ class Reducer:
         """All ranks take the same branch."""
         assert self.rounds
         rounds, ledger = self.rounds, self._ledger
-        is_even = rounds.count(vote)
-        self._patience.note_vote(is_even)
-        if not is_even and Flag.BACKWARD in vote:  # so more passes may be to come
-            return self._defer() if vote.stage is Flag.BACKWARD else self._post(vote.stage)
+        is_ripe = rounds.count(vote)
+        self._patience.note_vote(is_ripe and vote.agrees_on(Number.POSITION))
+        if not is_ripe:
+            can_wait = vote.stage is Flag.STEP or (
+                vote.stage is Flag.READ and Flag.BACKWARD in vote
+            )
+            return self._post(vote.stage) if can_wait else self._defer()
+
+        if vote.is_final and Flag.HOLDER_IS_BUSY in vote:
+            self.sharing.settle(vote)
+            return self._post(vote.stage)
 
         is_in_doubt = not self._is_lockstep and history.is_in_doubt(vote, ledger.history)
         restores = is_in_doubt and history.must_restore(rounds.context, ledger.history)

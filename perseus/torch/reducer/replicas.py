@@ -36,7 +36,7 @@ class Replicas:
     def __init__(self, get_state: Callable[[], OptimizerState]) -> None:
         self._get_state = get_state
         self._steps_left = 1
-        self._has_warned = False
+        self._has_warned = self._has_waited_in_vain = False
         self.has_joined = False  # under DDP, such a rank still takes part in rounds
 
     def make_due(self) -> None:
@@ -48,8 +48,9 @@ class Replicas:
     def after_step(
         self, policy: SyncPolicy, gradients: Sequence[Gradient], may_communicate: bool = True
     ) -> None:
-        self.note_step()
-        if may_communicate and self.is_due(policy):
+        if any(each.grad is not None for each in gradients):  # or else it may precede the broadcast
+            self.note_step()
+        if may_communicate and not self._has_waited_in_vain and self.is_due(policy):
             self.check(policy.context, gradients, is_certain=False)
 
     def is_due(self, policy: SyncPolicy) -> bool:
@@ -70,6 +71,7 @@ class Replicas:
         if not is_certain and not vote.handle.wait(2, _LONGEST_WAIT):
             vote.handle.withdraw()
         if vote.handle.wait() and vote.handle.is_withdrawn():
+            self._has_waited_in_vain = True  # from now on a round's vote tells when all are there
             return
         self._steps_left = context.job.settings.replica_check_steps
         if not (vote.agrees_on(0) and vote.agrees_on(1)):

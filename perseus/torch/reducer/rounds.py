@@ -112,9 +112,9 @@ class Rounds:
         flags: set[Flag],
         numbers: tuple[int, ...],
         gradients: Sequence[Gradient],
-        is_clean: bool,
+        left_out: Collection[Gradient] | None,
     ) -> Vote:
-        """`is_clean` says that no planned gradient can be dirty."""
+        """`left_out` may be None if no planned gradient can be dirty."""
         context, used = self.context, bytearray()
         if context.job.settings.perf_check_steps and self.gpu is not None:
             cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
@@ -123,10 +123,10 @@ class Rounds:
         unplanned = gradients if len(gradients) != len(self.planned) else ()
         misfits = [each for each in unplanned if each not in self.bucket_of and each.is_dirty]
         for bucket in self.buckets:
-            if bucket.batch or is_clean:
+            if bucket.batch or left_out is None:
                 used += (b"\1" if bucket.batch else b"\0") * len(bucket)
                 continue
-            dirty = [each.is_dirty for each in bucket.gradients]
+            dirty = [each.is_dirty and each not in left_out for each in bucket.gradients]
             used += bytes(dirty)
             for member in itertools.compress(bucket.members, dirty):
                 if not member.fits(member.gradient.grad):  # type: ignore[arg-type]
@@ -155,7 +155,7 @@ class Rounds:
                 gradient.assign(torch.zeros_like(gradient.parameter))
 
     def count(self, vote: Vote) -> bool:
-        """Returns whether the ranks have made the same passes."""
+        """Returns whether the ranks are at a point where a round can be made."""
         self.flags.discard(Flag.RECALLED)
         if Flag.HOLDS in vote and Flag.UPDATES in vote:
             reason = (
@@ -169,7 +169,8 @@ class Rounds:
             self.replay.count(vote)
         # Or else the ranks' passes may have reached different optimizers.
         is_one_optimizer = Flag.HAS_NO_RIVAL in vote or vote.agrees_on(Number.YOUNGER_RIVALS)
-        return is_one_optimizer and vote.agrees_on(Number.POSITION)
+        may_go_on = Flag.BACKWARD in vote and not vote.agrees_on(Number.POSITION)
+        return vote.is_final or (is_one_optimizer and not may_go_on)
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         """All ranks have voted for it, so no wait can be in vain, and no rank can back out."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,7 +15,7 @@ from perseus.torch import cuda
 from perseus.torch.compat import autograd, grad_access
 from perseus.torch.compat.autograd import Backward, HookSet, ParameterHook
 from perseus.torch.reducer.gradient import OWN, Gradient
-from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.reducer import Reducer, State
 
 # The trackers of each parameter, by its id. The last has the hooks, so two never send at once.
 _claims: dict[int, list[Tracker]] = {}
@@ -57,6 +57,7 @@ class Tracker:
             self._arrived, self._due, self._take_arrivals, self._probes, self._streams
         )
         reducer.catch_up = lambda: self._take_arrivals() if self._backward else self.follow()
+        reducer.sharing.take_over = self._take_over
         self.follow()
         autograd.observe(self._before_backward)
 
@@ -82,13 +83,13 @@ class Tracker:
             self.names.pop(before[key].parameter, None)
             self._unhook(key)
             _claims[key].remove(self)
-            _settle_claims(key)
         self._reducer.track(list(self._by_id.values()))
         for key in self._by_id.keys() - before.keys():
             rivals = _claims.setdefault(key, [])
             # One rank may build an optimizer that it never uses, which must not disturb another.
             rivals.insert(0 if rivals and rivals[-1]._is_used else len(rivals), self)
-            _settle_claims(key)
+        _settle_claims(before.keys() ^ self._by_id.keys())
+        self._note_sharing()
 
     def note_use(self) -> None:
         """The optimizer that has come into use last gets the hooks of shared parameters."""
@@ -101,14 +102,37 @@ class Tracker:
 
     def settle_claims(self) -> None:
         """Gives each parameter the hooks and the twins that it should have."""
-        for key in self._by_id:
-            _settle_claims(key)
+        _settle_claims(self._by_id)
 
-    def unwatched(self) -> list[Gradient]:
-        """Those whose hooks another optimizer has."""
-        if len(self._reducer.watched) == len(self._by_id):
-            return []
-        return [each for key, each in self._by_id.items() if key not in self._reducer.watched]
+    def _take_over(self) -> None:
+        for holder in self._holders():
+            with holder._reducer.exclusive():
+                holder._reducer.disconnect()
+        self._is_used = False
+        self.note_use()
+
+    def _holders(self) -> list[Tracker]:
+        """Those among the same ranks. No vote could tell that all ranks of another are there."""
+        found = {_claims[key][-1] for key in self._by_id.keys() - self._reducer.watched.keys()}
+        alike = (each for each in found if each._reducer.config.ranks == self._reducer.config.ranks)
+        return sorted(alike, key=lambda each: each._serial)
+
+    def _note_sharing(self) -> None:
+        sharing, watched = self._reducer.sharing, self._reducer.watched
+        sharing.holders = self._holders()
+        sharing.held = {each for key, each in self._by_id.items() if key not in watched}
+        sharing.has_twins = any(each.twins for each in self._by_id.values())
+
+    @property
+    def is_busy(self) -> bool:
+        return self._reducer.state is not State.IDLE
+
+    def synchronize(self) -> None:
+        with self._reducer.exclusive():
+            self.follow()
+            self._connect()
+            self._reducer.synchronize()
+            self._reducer.hand_back()
 
     def shared_with_younger(self) -> Gradient | None:
         keys = (key for key in self._by_id if _claims[key][1:])
@@ -117,6 +141,7 @@ class Tracker:
 
     def release(self) -> None:
         """Lets go of the tensors and the job now, as cycles keep this object until a collection."""
+        autograd.unobserve(self._before_backward)
         with self._reducer.exclusive():
             self._backward, self._arrived[:] = None, []
             self._reducer.leave_job()
@@ -136,7 +161,8 @@ class Tracker:
             self._hook_set = None
 
     def _unhook(self, key: int) -> None:
-        self._reducer.watched.pop(key, None)
+        if gradient := self._reducer.watched.pop(key, None):
+            self._reducer.give_up(gradient)
         for hook in self._hooks.pop(key, ()):
             hook.remove()
             self._hook_set = None
@@ -209,12 +235,18 @@ def _run_postponed() -> None:
         _postponed.pop()()
 
 
-def _settle_claims(key: int) -> None:
-    trackers = _claims[key]
-    for tracker in trackers:
-        config, others = tracker._reducer.config, (t for t in trackers if t is not tracker)
-        twins = [other._by_id[key] for other in others if other._reducer.config == config]
-        tracker._by_id[key].twins = twins
-        tracker._hook(key) if tracker is trackers[-1] else tracker._unhook(key)
-    if not trackers:
-        del _claims[key]
+def _settle_claims(keys: Iterable[int]) -> None:
+    affected: set[Tracker] = set()
+    for key in keys:
+        trackers = _claims[key]
+        for tracker in trackers:
+            config, others = tracker._reducer.config, (t for t in trackers if t is not tracker)
+            twins = [other._by_id[key] for other in others if other._reducer.config == config]
+            with tracker._reducer.exclusive():  # its round may be going on in the background
+                tracker._by_id[key].twins = twins
+                tracker._hook(key) if tracker is trackers[-1] else tracker._unhook(key)
+        affected.update(trackers)
+        if not trackers:
+            del _claims[key]
+    for tracker in affected:
+        tracker._note_sharing()

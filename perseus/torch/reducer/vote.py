@@ -30,6 +30,8 @@ class Flag(enum.IntEnum):
     UNREAD = enum.auto()
     CHECK_DUE = enum.auto()  # of the replicas
     HAS_NO_RIVAL = enum.auto()  # see Label
+    HAS_NO_HOLDER = enum.auto()  # see Sharing, as for the next
+    HOLDER_IS_BUSY = enum.auto()
 
 
 class Number(enum.IntEnum):
