@@ -75,6 +75,27 @@ def test_one_rank_has_a_further_optimizer_between_two_with_the_same_names(side, 
     return [model.state_dict() for model in models]
 
 
+@pytest.mark.parametrize("is_built_first", [False, True])
+@pytest.mark.parametrize("extra", EXTRAS)
+@matches_one_process
+def test_clipping_beside_an_idle_optimizer_and_a_further_one(side, extra, is_built_first):
+    def build_further():
+        return extra(idle) if side.is_distributed and hvd.rank() == 0 else None
+
+    gc.collect()
+    other, model = network(), network()
+    idle = side.wrap(sgd(other), other)
+    kept = [build_further()] if is_built_first else []
+    optimizer = side.wrap(sgd(model), model)
+    kept += [] if is_built_first else [build_further()]
+    for step in range(2):
+        optimizer.zero_grad()
+        side.mean(loss_of(model, step)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+    return model.state_dict()
+
+
 @matches_one_process
 def test_optimizers_follow_each_other_at_each_ranks_own_pace(side):
     model = network(depth=1)

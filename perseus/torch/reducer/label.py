@@ -11,6 +11,8 @@ import itertools
 import weakref
 from collections.abc import Hashable
 
+from perseus.torch.reducer.vote import Flag, Number, Vote
+
 _alive: dict[Hashable, weakref.WeakSet[Label]] = collections.defaultdict(weakref.WeakSet)
 _counters: dict[Hashable, itertools.count[int]] = collections.defaultdict(itertools.count)
 
@@ -34,6 +36,18 @@ class Label:
         return self._ordinal % 255 + 1
 
     def count_rivals(self, epoch: object) -> tuple[int, int]:
-        """The others whose votes have the same name in this epoch, and how many are younger."""
+        """The younger and the older ones whose votes have the same name in this epoch."""
         rivals = [x for x in self._namesakes if x is not self and x.numbered_in != epoch]
-        return len(rivals), sum(each._ordinal > self._ordinal for each in rivals)
+        younger = sum(each._ordinal > self._ordinal for each in rivals)
+        return younger, len(rivals) - younger
+
+
+def is_one_optimizer(vote: Vote) -> bool:
+    """Or else the ranks' passes may have reached different ones.
+
+    A rank may have built a further optimizer before this one or after it, so either count of
+    rivals can be off. Backward, which loses nothing by waiting, goes by the likelier one alone.
+    """
+    if Flag.HAS_NO_RIVAL in vote or vote.agrees_on(Number.YOUNGER_RIVALS):
+        return True
+    return Flag.BACKWARD not in vote and vote.agrees_on(Number.OLDER_RIVALS)

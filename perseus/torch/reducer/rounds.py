@@ -25,7 +25,7 @@ from perseus.torch.reducer.algorithm import BucketAlgorithm
 from perseus.torch.reducer.bucket import Bucket, Delivery, Pinned
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import OWN, Gradient
-from perseus.torch.reducer.label import Label
+from perseus.torch.reducer.label import Label, is_one_optimizer
 from perseus.torch.reducer.layout import BucketLayout
 from perseus.torch.reducer.replay import Replay
 from perseus.torch.reducer.step_state import Context
@@ -137,10 +137,10 @@ class Rounds:
         if self.layout:  # until then it may differ, after a join
             flags.add(Flag.HOLDS if self.policy.holds else Flag.UPDATES)
         mark = self.replay.sign(bytes(used), flags, misfits) if self.replay else 1
-        rivals, younger = self._label.count_rivals(self.epoch) if self._label else (0, 0)
-        if not rivals:
+        rivals = self._label.count_rivals(self.epoch) if self._label else (0, 0)
+        if not any(rivals):
             flags.add(Flag.HAS_NO_RIVAL)
-        mark, numbers = self._label.proposed_number if self._label else mark, (*numbers, younger)
+        mark, numbers = self._label.proposed_number if self._label else mark, (*numbers, *rivals)
         return Vote(context.comm, f"{context.label}.vote", flags, numbers, mark, bytes(used))
 
     def _call_up_unused(self, gradients: Sequence[Gradient], is_at_step: bool) -> None:
@@ -167,10 +167,8 @@ class Rounds:
             raise HorovodInternalError(reason)
         if self.replay:
             self.replay.count(vote)
-        # Or else the ranks' passes may have reached different optimizers.
-        is_one_optimizer = Flag.HAS_NO_RIVAL in vote or vote.agrees_on(Number.YOUNGER_RIVALS)
         may_go_on = Flag.BACKWARD in vote and not vote.agrees_on(Number.POSITION)
-        return vote.is_final or (is_one_optimizer and not may_go_on)
+        return vote.is_final or (is_one_optimizer(vote) and not may_go_on)
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         """All ranks have voted for it, so no wait can be in vain, and no rank can back out."""

@@ -35,12 +35,13 @@ class Flag(enum.IntEnum):
 
 
 class Number(enum.IntEnum):
-    """What a round's vote compares. History has the first three."""
+    """What a round's vote compares. History has the first three, and Label the others."""
 
     POSITION = 0
     BASIS = 1
     EDIT = 2
     YOUNGER_RIVALS = 3
+    OLDER_RIVALS = 4
 
 
 _REDUCTION = ReduceOptions(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core

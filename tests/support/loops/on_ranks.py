@@ -153,6 +153,7 @@ def run(program):
             warnings.simplefilter("ignore")  # many of these loops are unwise
             rank = _Rank(program, process_set)
             rank.train()
+        del rank.optimizer, rank.other_optimizers  # now, so that each seed stands alone
     if program.joins:
         hvd.join()
     if not is_whole_job:
