@@ -41,6 +41,8 @@ BAD_VALUES = {
     "PERSEUS_GPU_TRANSPORT": ["1", "gloo"],
     "GLOO_TIMEOUT_SECONDS": ["0", "soon"],
     "PERSEUS_PERF_CHECK_N_STEPS": ["-1", "often"],
+    "PERSEUS_REPLICA_CHECK": ["1", "fix"],
+    "PERSEUS_REPLICA_CHECK_N_STEPS": ["0", "often"],
     "HOROVOD_FUSION_THRESHOLD": ["-1", "64MB"],
     "HOROVOD_NUM_NCCL_STREAMS": ["0"],
     "HOROVOD_HIERARCHICAL_ALLREDUCE": ["2"],
