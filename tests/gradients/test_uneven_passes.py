@@ -254,3 +254,43 @@ def test_accumulated_steps_count_every_sparse_pass(pools, counts, as_dense):
         return table.weight.detach() / (1 if side.is_distributed else 2)
 
     compare_with_one_process(pools[THREE_RANKS].configure(PERSEUS_ACCUMULATE_N_STEPS="2"), program)
+
+
+def test_a_hook_that_would_edit_an_edited_average_on_one_rank_only(job):
+    def try_it(declared):
+        weight, other = (torch.nn.Parameter(torch.zeros(())) for _ in range(2))
+        weight.register_post_accumulate_grad_hook(lambda each: (each.grad.mul_(0.5), None)[1])
+        plain = torch.optim.SGD([weight, other], lr=1)
+        optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=declared)
+        (weight * 24 + other).backward()
+        weight.grad.mul_(0.5)
+        try:
+            (other + (weight * 12 if hvd.rank() == 0 else 0)).backward()
+            optimizer.step()
+        except hvd.DivergenceError as error:
+            return str(error), weight.item()
+        return None, weight.item()
+
+    for error, weight in job.run(try_it, 1):
+        assert "rank 0 had a hook use an edited average" in error and weight == 0
+    assert job.run(try_it, 2) == [(None, pytest.approx(-((6 + 12) / 2 + 6 + 6) / 3))] * 3
+
+
+def test_passes_pair_again_after_a_refusal(job):
+    def read_after_it():
+        weight = torch.nn.Parameter(torch.zeros(()))
+        optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1))
+        (weight * 2).backward()
+        if hvd.rank() == 0:
+            weight.grad.mul_(0.5)
+            (weight * 2).backward()
+        with pytest.raises(hvd.DivergenceError):
+            optimizer.step()
+        optimizer.zero_grad()
+        (weight * 3 * hvd.rank()).backward()
+        read = weight.grad.item() if hvd.rank() == 0 else None
+        hvd.barrier()
+        optimizer.step()
+        return read
+
+    assert job.run(read_after_it)[0] == 3

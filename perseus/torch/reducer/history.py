@@ -7,8 +7,9 @@ kept, and the round is made again. A rank that is in `step()` by then takes the 
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
@@ -41,6 +42,8 @@ class History:
     has_advanced: bool = False  # by a further pass
     has_looked: bool = False
     has_read: bool = False  # other than by clipping
+    has_hooked_result: bool = False  # a hook has had it in place of this rank's own gradient
+    additions: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def numbers(self) -> tuple[int, int, int]:
         """For the vote."""
@@ -64,6 +67,10 @@ class History:
         self.is_restorable = False
         self.may_differ |= bool(self.basis)
 
+    def note_hook(self) -> None:
+        self.note_untraceable_edit()
+        self.has_hooked_result = bool(self.basis) and not self.is_committed
+
     @property
     def can_restore_alone(self) -> bool:
         is_plain = not (self.edit or self.is_committed or self.may_differ)
@@ -72,7 +79,8 @@ class History:
     def note_round(self, has_result: bool) -> None:
         self.is_restorable = not self.basis or (self.is_restorable and not self.edit)
         self.basis += has_result
-        self.edit = 0
+        self.edit, self.has_hooked_result = 0, False
+        self.additions.clear()
         self.has_advanced = self.has_looked = self.has_read = self.is_owed = False
 
     def note_vote(self, vote: Vote) -> None:
@@ -95,7 +103,8 @@ class History:
         return History(basis=self.basis, is_committed=bool(self.basis))
 
 
-def _refuse(context: Context, ranks: Sequence[int], what: str) -> NoReturn:
+def _refuse(context: Context, own: History, ranks: Sequence[int], what: str) -> NoReturn:
+    own.passes = 0  # all ranks are here, so their next passes pair again
     shown = list_ranks([context.job.rendezvous.shown(rank) for rank in ranks])
     raise DivergenceError(
         f"{context.label}: the ranks have made different backward passes, and {shown} {what}. "
@@ -106,7 +115,7 @@ def _refuse(context: Context, ranks: Sequence[int], what: str) -> NoReturn:
 
 def is_in_doubt(vote: Vote, own: History) -> bool:
     """Whether to ask `must_restore`."""
-    is_unusual = not (vote.agrees_on(Number.EDIT) and all(vote.marks))
+    is_unusual = Flag.MAY_DIFFER in vote or not (vote.agrees_on(Number.EDIT) and all(vote.marks))
     builds_on_result = bool(own.basis) and any(vote.used)
     return (
         Flag.MISLED in vote or not vote.agrees_on(Number.BASIS) or (builds_on_result and is_unusual)
@@ -118,8 +127,12 @@ def must_restore(context: Context, own: History) -> bool:
     name = f"{context.label}.histories"
     by_rank: dict[int, History] = objects.allgather_object(own, name, context.comm, True)
     if misled := [rank for rank, each in by_rank.items() if each.is_misled]:
-        _refuse(context, misled, "edited gradients that could not be averaged yet")
+        _refuse(context, own, misled, "edited gradients that could not be averaged yet")
     everyone = by_rank.values()
+    # A hook runs after each addition, and edits the other ranks' parts of a result too.
+    hooked = [rank for rank, each in by_rank.items() if each.has_hooked_result]
+    if hooked and any(each.additions != own.additions for each in everyone):
+        _refuse(context, own, hooked, "had a hook use an edited average")
     # A rank has taken a result for the last one and edited it, while another has gone on.
     is_premature = any(each.edit and not each.has_advanced for each in everyone) and any(
         each.basis and each.has_advanced and not each.edit for each in everyone
@@ -143,7 +156,7 @@ def must_restore(context: Context, own: History) -> bool:
         return not each.is_restorable or bool(each.edit and each.has_advanced)
 
     if stuck := [rank for rank, each in by_rank.items() if each.basis and is_stuck(each)]:
-        _refuse(context, stuck, "edited an average that later turned out not to be the last")
+        _refuse(context, own, stuck, "edited an average that later turned out not to be the last")
     return True
 
 
@@ -154,7 +167,11 @@ def reconcile(context: Context, own: History, gradients: Sequence[Gradient]) -> 
     told = objects.allgather_object((own, facts), f"{context.label}.edits", context.comm, True)
     givers = {rank: facts for rank, (each, facts) in told.items() if not each.is_late}
     if losers := [rank for rank, (each, _) in told.items() if each.has_lost_edit]:
-        _require_common_edit(context, losers, {rank: told[rank] for rank in givers})
+        has_seen = any(told[rank][0].has_looked for rank in givers)
+        if not has_seen or len(set(map(tuple, givers.values()))) > 1:
+            _refuse(
+                context, own, losers, "made an edit that no rank has repeated on the final average"
+            )
     options = ReduceOptions(postscale=1 / len(givers))
     if own.is_committed and len(givers) == len(told):
         options = context.config.exact_options()  # as Horovod's second reduction would
@@ -178,11 +195,3 @@ def reconcile(context: Context, own: History, gradients: Sequence[Gradient]) -> 
             gradient.assign(result.to_sparse(1) if is_sparse else result)
         else:
             grad.detach().copy_(result)
-
-
-def _require_common_edit(
-    context: Context, losers: Sequence[int], givers: Mapping[int, tuple[History, list[object]]]
-) -> None:
-    has_seen = any(each.has_looked for each, _ in givers.values())
-    if not has_seen or len({tuple(facts) for _, facts in givers.values()}) > 1:
-        _refuse(context, losers, "made an edit that no rank has repeated on the final average")

@@ -172,6 +172,8 @@ class Ledger:
 
     def add(self, gradient: Gradient, addend: torch.Tensor) -> None:
         """Autograd is about to add this to `.grad`."""
+        if gradient.status is REOPENED:
+            self.history.additions[gradient.name] += 1
         if gradient in self._own:
             own, addend = self._own[gradient], addend.detach()
             first, second = (own, addend) if addend.is_sparse else (addend, own)

@@ -247,7 +247,7 @@ class Reducer:
         if self._ledger.history.can_restore_alone:  # an earlier round's result is not its own
             self.rounds.recall(f"a hook has used the gradient of {gradient.name!r}")
             self._ledger.restore(self.rounds.policy)
-        self._ledger.history.note_untraceable_edit()
+        self._ledger.history.note_hook()
         gradient.is_late |= gradient.arrival > self._arrivals_before_pass
         bucket = self.rounds.bucket_of.get(gradient)
         if bucket and not autograd.is_in_layer_hook() and bucket.wait_for_result():

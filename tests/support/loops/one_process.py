@@ -36,7 +36,10 @@ class _OneProcess(Loop):
         self.set_gradients([self.own_gradients(rank) for rank in step.actions], share)
         # To zero by hand is a use of `.grad`, which may end a round that others then read.
         is_calm = program.is_even(step) and not step.has_action("grad.zero_()", "grad.data.zero_()")
-        is_average = is_calm and program.is_complete(step)
+        # A pass that raises starts no round, so ranks in a collective cannot answer a reader.
+        has_collective = step.collective_before_edit or step.collective_after_edit
+        is_answered = not (step.ends_by_raising and has_collective)
+        is_average = is_calm and is_answered and program.is_complete(step)
         if is_average and program.window == 1 and not program.is_sharded:
             self.record.reads[index] = self.model.head.grad.double().numpy() / self.factor
         if self.scaler:

@@ -74,6 +74,11 @@ class Step:
     def has_edit(self):
         return bool(self.edit or self.adds_own_term)
 
+    @property
+    def ends_by_raising(self):
+        last = (runs(actions)[-1][-1:] for actions in self.actions.values())
+        return any(each.kind == "raising" for own in last for each in own)
+
     def has_action(self, *names):
         return any(action in names for actions in self.actions.values() for action in actions)
 
@@ -135,9 +140,13 @@ class Program:
         return min(map(count_kept, step.actions.values())) >= self.declared_passes
 
     def may_refuse(self, step):
-        last = [run[-1] for actions in step.actions.values() for run in runs(actions)[-1:] if run]
+        passes = [[p for run in runs(own) for p in run] for own in step.actions.values()]
+        paths = {tuple((p.checkpoints, p.uses_branch) for p in own) for own in passes}
+        # The hook then edits an edited average more often on one rank than on another.
+        if step.hook_edit and step.has_action("halve") and len(paths) > 1:
+            return True
         if self.is_even(step):
-            return step.edit == CLAMP_EARLIER and any(each.kind == "raising" for each in last)
+            return step.edit == CLAMP_EARLIER and step.ends_by_raising
         # An edit of an average that later passes add to cannot be traced back to one rank.
         if step.has_action("halve") or step.hook_edit == "halve":
             return True
