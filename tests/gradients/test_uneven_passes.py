@@ -294,3 +294,18 @@ def test_passes_pair_again_after_a_refusal(job):
         return read
 
     assert job.run(read_after_it)[0] == 3
+
+
+def test_a_pass_beyond_the_declared_ones_is_averaged_at_once(job):
+    def read_alone():
+        weight = torch.nn.Parameter(torch.zeros(()))
+        plain = torch.optim.SGD([weight], lr=1)
+        optimizer = hvd.DistributedOptimizer(plain, backward_passes_per_step=2)
+        for _ in range(3):
+            (weight * 2 * hvd.rank()).backward()
+        read = weight.grad.item() if hvd.rank() == 0 else None
+        hvd.barrier()
+        optimizer.step()
+        return read
+
+    assert job.run(read_alone)[0] == 6

@@ -133,7 +133,7 @@ class Reducer:
         past.note_pass()
         self._shown.clear()
         self._arrivals_before_pass, self.step.known_scale = self._arrivals, loss_scale.in_force()
-        is_due = past.live_passes % self.passes_per_step == 0
+        is_due = past.live_passes >= self.passes_per_step
         self._sends = bool(is_due and self.rounds and self.rounds.policy.reduces_gradients)
         if not was_idle:
             self._pinned = self._ledger.find_pinned() if self._sends else set()
