@@ -22,8 +22,13 @@ void stand_in_reset(void);
 //   nccl_version       (that of nccl.h)
 //   uuid               devices with one value are one GPU, across processes too (the ordinal)
 //   pci_bus            devices with one value are MIG slices of one GPU (the ordinal)
-//   memory_limit       the bytes that cuMemAlloc may hold (unlimited)
-//   foreign_memory     1: unknown addresses are host memory that counts as device memory
+//   memory_limit       the bytes of the device, for cuMemAlloc and cuMemGetInfo (80 GiB)
+//   foreign_memory     1: unknown addresses are host memory that counts as device memory, and
+//                      the host's own code is the default stream's work: cuStreamWaitEvent on that
+//                      stream blocks, unless the device is held, and is not one of the host_waits
+//   hold_ms            N: work enqueued from now on runs only once the host waits for it, whatever
+//                      peers need. A synchronization is such a wait, and so are queries of one
+//                      point that have gone on for N ms. 0 releases everything.
 //   capturing          1: cuStreamIsCapturing says that a capture is active
 //   nonblocking        1: new communicators behave as with NCCL_COMM_BLOCKING=0
 //   fail_collective    N: the Nth collective from now never ends, and reports ncclRemoteError
@@ -41,11 +46,16 @@ void stand_in_set(int device, const char* option, long value);
 // Reads a counter of one device, or the total if `device` is -1.
 //
 //   since the last reset:      kernel_launches, collectives, collective_bytes (of send buffers),
-//                              device_synchronizations (with those of streams), driver_calls,
+//                              device_synchronizations (see below), driver_calls,
 //                              net_ib, net_socket (communicators made with that netName),
-//                              socket_collectives (on the latter)
+//                              socket_collectives (on the latter), avg_collectives (ncclAvg),
+//                              in_place_collectives (as NCCL defines that), reduce_scatters,
+//                              host_waits (synchronizations, and queries that end a hold)
 //   made since, and alive now: allocations (device and pinned), streams, events, communicators,
 //                              contexts (retains)
+//
+// Besides cuStreamSynchronize and cuEventSynchronize, these synchronize: a copy to pageable memory,
+// freeing memory, loading or unloading a module, and aborting a communicator.
 long stand_in_count(int device, const char* counter);
 
 // The illegal things done since the last call, one a line. Valid until this thread's next call.

@@ -1,7 +1,6 @@
 #include "tests/stand_in/driver/ledger.h"
 
 #include <atomic>
-#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -34,12 +33,17 @@ constexpr const char* kOptionNames[] = {"seed",
                                         "fail_init",
                                         "hang_abort",
                                         "sticky_error",
-                                        "report_dead_peers"};
-constexpr const char* kCounterNames[] = {
-    "kernel_launches", "collectives", "collective_bytes", "device_synchronizations",
-    "driver_calls",    "net_ib",      "net_socket",       "socket_collectives",
-    "allocations",     "streams",     "events",           "communicators",
-    "contexts"};
+                                        "report_dead_peers",
+                                        "hold_ms"};
+constexpr const char* kCounterNames[] = {"kernel_launches",  "collectives",
+                                         "collective_bytes", "device_synchronizations",
+                                         "driver_calls",     "net_ib",
+                                         "net_socket",       "socket_collectives",
+                                         "avg_collectives",  "in_place_collectives",
+                                         "reduce_scatters",  "host_waits",
+                                         "allocations",      "streams",
+                                         "events",           "communicators",
+                                         "contexts"};
 
 constexpr size_t kMostViolationBytes = 16 << 10;
 
@@ -68,7 +72,7 @@ struct Ledger {
       case Option::kPciBus:
         return device;
       case Option::kMemoryLimit:
-        return LONG_MAX;
+        return 80L << 30;
       case Option::kReportDeadPeers:
         return 1;
       default:

@@ -29,6 +29,7 @@ enum class Option {
   kHangAbort,
   kStickyError,
   kReportDeadPeers,
+  kHoldMs,
 };
 
 enum class Counter {
@@ -40,6 +41,10 @@ enum class Counter {
   kNetIb,
   kNetSocket,
   kSocketCollectives,
+  kAvgCollectives,
+  kInPlaceCollectives,
+  kReduceScatters,
+  kHostWaits,
   kAllocations,
   kStreams,
   kEvents,

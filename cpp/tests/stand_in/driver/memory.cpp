@@ -35,6 +35,10 @@ struct Memory {
   long held[kDevices] = {};
   uint64_t last_freed[kDevices] = {};
 
+  size_t room(int device) const {
+    return std::max(0L, option(device, Option::kMemoryLimit) - held[device]);
+  }
+
   uint64_t first_gap(uint64_t from, size_t capacity) const {
     auto next = allocations.lower_bound(from);
     if (next != allocations.begin()) {
@@ -89,8 +93,7 @@ uint64_t allocate(int device, Space space, size_t bytes) {
   auto& memory = the<Memory>();
   std::lock_guard lock(memory.mutex);
   const bool pinned = space == Space::kPinned;
-  const long room = option(device, Option::kMemoryLimit) - memory.held[device];
-  if (!pinned && static_cast<long>(bytes) > room) return 0;
+  if (!pinned && bytes > memory.room(device)) return 0;
 
   const size_t capacity = (bytes + 2 * kAlignment - 1) / kAlignment * kAlignment;
   const Allocation* reused = pinned ? memory.freed_pinned(capacity) : nullptr;
@@ -107,6 +110,11 @@ uint64_t allocate(int device, Space space, size_t bytes) {
   allocation->alive.emplace(device, Counter::kAllocations);
   if (!pinned) memory.held[device] += bytes;
   return address;
+}
+
+size_t free_bytes(int device) {
+  std::lock_guard lock(the<Memory>().mutex);
+  return the<Memory>().room(device);
 }
 
 int owner_of(uint64_t address, Space space) {

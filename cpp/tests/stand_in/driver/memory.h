@@ -17,6 +17,7 @@ enum class Space { kDevice, kPinned };
 
 // Returns 0 if the memory is not to be had.
 uint64_t allocate(int device, Space space, size_t bytes);
+size_t free_bytes(int device);
 // The device on which an allocation that starts at `address` was made, or kNoDevice.
 int owner_of(uint64_t address, Space space);
 // Waits for nothing. Returns false if no allocation starts at `address`.

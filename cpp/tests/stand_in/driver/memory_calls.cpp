@@ -62,6 +62,15 @@ CUresult cuMemFree(CUdeviceptr address) {
   return driver_call(__func__, [&] { return free_when_idle(address, Space::kDevice); });
 }
 
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  return driver_call(__func__, [&] {
+    const int device = require_context();
+    if (free) *free = free_bytes(device);
+    if (total) *total = option(device, Option::kMemoryLimit);
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
   return driver_call(__func__, [&] {
     constexpr unsigned kKnown = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
@@ -99,7 +108,7 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream ha
     if (!is_pageable(number_of(to))) return launch_copy(stream, number_of(to), from, bytes, name);
     const int device = device_of(stream);
     const CUresult result = launch(stream, [=] { read_into(to, from, bytes, device, name); });
-    if (result == CUDA_SUCCESS) synchronize(stream);
+    if (result == CUDA_SUCCESS) synchronize(device, end_of(stream));
     return result;
   });
 }

@@ -42,7 +42,20 @@ CUresult health_of(int device) {
 
 CUresult query(int device, const Point& point) {
   if (const CUresult failure = health_of(device)) return failure;
-  return reached(point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return poll(point) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult wait_on_host(int device, const Point& point) {
+  if (const CUresult failure = health_of(device)) return failure;
+  synchronize(device, point);
+  return CUDA_SUCCESS;
+}
+
+// Whether the host's own code does the stream's work, and so has to wait in its place.
+bool is_played_by_host(const StreamPtr& stream) {
+  const int device = device_of(stream);
+  return option(device, Option::kForeignMemory) && !option(device, Option::kHoldMs) &&
+         stream == default_stream(device);
 }
 
 Work waiting_for(Point point) {
@@ -91,11 +104,13 @@ CUresult cuStreamDestroy(CUstream stream) {
   });
 }
 
-CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return driver_call(__func__, [&] {
     require(flags == CU_EVENT_WAIT_DEFAULT, CUDA_ERROR_INVALID_VALUE, "flags need a capture");
     const Point record = created_events().get(event, "event")->record();
-    enqueue(find_stream_in_context(stream), waiting_for(record));
+    const StreamPtr stream = find_stream_in_context(handle);
+    const Point wait = enqueue(stream, waiting_for(record));
+    if (is_played_by_host(stream)) await_as_default_stream(wait);
     return CUDA_SUCCESS;
   });
 }
@@ -118,9 +133,7 @@ CUresult cuStreamQuery(CUstream handle) {
 CUresult cuStreamSynchronize(CUstream handle) {
   return driver_call(__func__, [&] {
     const StreamPtr stream = find_stream(handle);
-    if (const CUresult failure = health_of(device_of(stream))) return failure;
-    synchronize(stream);
-    return CUDA_SUCCESS;
+    return wait_on_host(device_of(stream), end_of(stream));
   });
 }
 
@@ -163,6 +176,13 @@ CUresult cuEventQuery(CUevent handle) {
   return driver_call(__func__, [&] {
     const auto event = created_events().get(handle, "event");
     return query(event->device, event->record());
+  });
+}
+
+CUresult cuEventSynchronize(CUevent handle) {
+  return driver_call(__func__, [&] {
+    const auto event = created_events().get(handle, "event");
+    return wait_on_host(event->device, event->record());
   });
 }
 

@@ -1,22 +1,30 @@
 #include "tests/stand_in/driver/streams.h"
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "tests/stand_in/driver/ledger.h"
 
 namespace stand_in {
 
+using Clock = std::chrono::steady_clock;
+
+struct Queued : Work {
+  std::optional<Clock::time_point> first_polled = {};
+};
+
 struct Stream {
   int device = 0;
   uint64_t number = 0;
   bool blocking = false;
   bool closed = false;
-  std::deque<Work> queue;  // the work that has not ended
-  uint64_t forced = 0, started = 0, ended = 0;
+  std::deque<Queued> queue;  // the work that has not ended
+  uint64_t forced = 0, released = 0, started = 0, ended = 0;
   std::condition_variable has_work, has_moved;
 
   uint64_t enqueued() const { return ended + queue.size(); }
@@ -41,18 +49,39 @@ thread_local bool is_stream_thread = false;
 
 Lock lock_streams() { return Lock(the<Scheduler>().mutex); }
 
-void force(const Point& goal) {
+// Moves a mark up to the goal, and in other streams up to what the goal depends on.
+void advance(uint64_t Stream::* mark, const Point& goal) {
   for (std::vector<Point> needed{goal}; !needed.empty();) {
     const Point point = std::move(needed.back());
     needed.pop_back();
-    if (!point.stream || point.stream->forced >= point.position) continue;
-    for (Stream& stream = *point.stream; stream.forced < point.position; ++stream.forced) {
-      const Work& work = stream.queue[stream.forced - stream.ended];
+    if (!point.stream || *point.stream.*mark >= point.position) continue;
+    for (Stream& stream = *point.stream; stream.*mark < point.position; ++(stream.*mark)) {
+      const Work& work = stream.queue[stream.*mark - stream.ended];
       needed.insert(needed.end(), work.after_end_of.begin(), work.after_end_of.end());
       needed.push_back(work.after_start_of);
     }
     point.stream->has_work.notify_one();
   }
+}
+
+void force(const Point& goal) { advance(&Stream::forced, goal); }
+
+void force_and_release(const Point& goal) {
+  force(goal);
+  advance(&Stream::released, goal);
+}
+
+void follow_options(const StreamPtr& stream) {
+  if (!option(stream->device, Option::kHoldMs)) {
+    stream->released = stream->enqueued();
+    stream->has_work.notify_one();
+  }
+  if (!option(stream->device, Option::kLazy)) force({stream, stream->enqueued()});
+}
+
+void count_synchronization(int device) {
+  count(device, Counter::kDeviceSynchronizations);
+  count(device, Counter::kHostWaits);
 }
 
 void await(Lock& lock, const Point& point, uint64_t Stream::* progress = &Stream::ended) {
@@ -97,7 +126,7 @@ void serve(StreamPtr stream) {
   is_stream_thread = true;
   Lock lock = lock_streams();
   while (!stream->closed || !stream->queue.empty()) {
-    if (stream->forced > stream->ended) {
+    if (std::min(stream->forced, stream->released) > stream->ended) {
       run_next(lock, *stream);
     } else {
       stream->has_work.wait(lock);
@@ -153,10 +182,9 @@ Point enqueue(const StreamPtr& stream, Work work) {
       work.after_end_of.push_back({other, other->enqueued()});
     }
   }
-  stream->queue.push_back(std::move(work));
-  const Point point{stream, stream->enqueued()};
-  if (!option(stream->device, Option::kLazy)) force(point);
-  return point;
+  stream->queue.push_back({std::move(work)});
+  follow_options(stream);
+  return {stream, stream->enqueued()};
 }
 
 Point end_of(const StreamPtr& stream) {
@@ -164,27 +192,47 @@ Point end_of(const StreamPtr& stream) {
   return {stream, stream->enqueued()};
 }
 
-bool reached(const Point& point) {
+void demand(const Point& point) {
   Lock lock = lock_streams();
   force(point);
-  return !point.stream || point.stream->ended >= point.position;
 }
 
-void synchronize(const StreamPtr& stream) {
-  count(stream->device, Counter::kDeviceSynchronizations);
+void await_as_default_stream(const Point& point) {
   Lock lock = lock_streams();
-  const Point end{stream, stream->enqueued()};
-  force(end);
-  await(lock, end);
+  force(point);
+  await(lock, point);
+}
+
+bool poll(const Point& point) {
+  Lock lock = lock_streams();
+  if (!point.stream || point.stream->ended >= point.position) return true;
+  force(point);
+  Stream& stream = *point.stream;
+  const std::chrono::milliseconds hold(option(stream.device, Option::kHoldMs));
+  if (stream.released >= point.position || hold.count() == 0) return false;
+  auto& since = stream.queue[point.position - 1 - stream.ended].first_polled;
+  if (!since) since = Clock::now();
+  if (Clock::now() - *since >= hold) {
+    count(stream.device, Counter::kHostWaits);
+    force_and_release(point);
+  }
+  return false;
+}
+
+void synchronize(int device, const Point& point) {
+  count_synchronization(device);
+  Lock lock = lock_streams();
+  force_and_release(point);
+  await(lock, point);
 }
 
 void synchronize_device(int device) {
-  count(device, Counter::kDeviceSynchronizations);
+  count_synchronization(device);
   Lock lock = lock_streams();
   std::vector<Point> ends;
   for (const StreamPtr& stream : the<Scheduler>().devices[device].streams) {
     ends.push_back({stream, stream->enqueued()});
-    force(ends.back());
+    force_and_release(ends.back());
   }
   for (const Point& end : ends) await(lock, end);
 }
@@ -193,9 +241,7 @@ void apply_options_to_streams() {
   Lock lock = lock_streams();
   for (auto& device : the<Scheduler>().devices) {
     device.has_slot.notify_all();
-    for (const StreamPtr& stream : device.streams) {
-      if (!option(stream->device, Option::kLazy)) force({stream, stream->enqueued()});
-    }
+    for (const StreamPtr& stream : device.streams) follow_options(stream);
   }
 }
 

@@ -1,7 +1,8 @@
 // Streams: queues of work, each run by a thread of its own.
 //
 // Work runs once it is *forced*. That happens as it is enqueued, except on a lazy device, where
-// it takes a query or a wait that depends on the work.
+// it takes a query or a wait that depends on the work. What is enqueued on a held device must
+// also be *released*, which only its own host can do.
 #pragma once
 
 #include <cstdint>
@@ -37,9 +38,13 @@ int device_of(const StreamPtr& stream);
 Point enqueue(const StreamPtr& stream, Work work);
 Point end_of(const StreamPtr& stream);
 
-// These force the work before the point. The last two count as synchronizations.
-bool reached(const Point& point);
-void synchronize(const StreamPtr& stream);
+// These force the work before the point, and release none.
+void demand(const Point& point);
+void await_as_default_stream(const Point& point);
+
+// The host's waits, which also release it. A poll does once the point has been polled for hold_ms.
+bool poll(const Point& point);
+void synchronize(int device, const Point& point);
 void synchronize_device(int device);
 
 // Lets work run that a change of options has released.

@@ -29,7 +29,8 @@ template <typename T>
 T apply(ncclRedOp_t op, T a, T b) {
   // Integers wrap around, and a NaN loses every comparison.
   using Wide = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  if (op == ncclSum) return static_cast<T>(static_cast<Wide>(a) + static_cast<Wide>(b));
+  if (op == ncclSum || op == ncclAvg)
+    return static_cast<T>(static_cast<Wide>(a) + static_cast<Wide>(b));
   if (op == ncclProd) return static_cast<T>(static_cast<Wide>(a) * static_cast<Wide>(b));
   return std::isnan(a) || (op == ncclMin ? b < a : b > a) ? b : a;
 }
@@ -48,6 +49,21 @@ void reduce_as(char* total, const char* part, size_t bytes, ncclRedOp_t op) {
     a = combine(op, a, b);
     std::memcpy(total + offset, &a, sizeof(T));
   }
+}
+
+template <typename T, T (*combine)(ncclRedOp_t, T, T) = apply<T>>
+void multiply(char* part, size_t bytes, T factor) {
+  for (size_t offset = 0; offset < bytes; offset += sizeof(T)) {
+    T value;
+    std::memcpy(&value, part + offset, sizeof(T));
+    value = combine(ncclProd, value, factor);
+    std::memcpy(part + offset, &value, sizeof(T));
+  }
+}
+
+template <auto widen, auto narrow>
+void multiply_as_float(char* part, size_t bytes, float factor) {
+  multiply<uint16_t, apply_as_float<widen, narrow>>(part, bytes, narrow(factor));
 }
 
 struct Arithmetic {
@@ -85,6 +101,19 @@ Arithmetic arithmetic_of(ncclDataType_t type) {
 }  // namespace
 
 size_t size_of(ncclDataType_t type) { return arithmetic_of(type).size; }
+
+bool can_average(ncclDataType_t type) {
+  return type == ncclFloat16 || type == ncclBfloat16 || type == ncclFloat32 || type == ncclFloat64;
+}
+
+void scale_for_average(char* part, size_t bytes, ncclDataType_t type, int ranks) {
+  const double factor = 1.0 / ranks;
+  if (type == ncclFloat16) multiply_as_float<half_to_float, float_to_half>(part, bytes, factor);
+  if (type == ncclBfloat16)
+    multiply_as_float<bfloat_to_float, float_to_bfloat>(part, bytes, factor);
+  if (type == ncclFloat32) multiply<float>(part, bytes, factor);
+  if (type == ncclFloat64) multiply<double>(part, bytes, factor);
+}
 
 void reduce_into(char* total, const char* part, size_t bytes, ncclDataType_t type, ncclRedOp_t op) {
   arithmetic_of(type).reduce(total, part, bytes, op);

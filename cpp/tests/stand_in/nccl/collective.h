@@ -31,6 +31,11 @@ struct Collective {
   bool receives() const {
     return signature.kind != Kind::kReduce || communicator->rank == signature.root;
   }
+  bool is_in_place() const {
+    const size_t own_block = communicator->rank * block_bytes();
+    return send + (signature.kind == Kind::kReduceScatter ? own_block : 0) ==
+           receive + (signature.kind == Kind::kAllGather ? own_block : 0);
+  }
 };
 
 const char* name_of(Kind kind);

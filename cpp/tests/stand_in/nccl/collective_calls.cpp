@@ -37,11 +37,7 @@ void check_buffers(const Collective& collective) {
   require_argument(receive || !collective.receives(), "the receive buffer is null");
   if (!collective.sends() || !collective.receives()) return;
 
-  const Kind kind = collective.signature.kind;
-  const size_t own_block = collective.communicator->rank * collective.block_bytes();
-  const bool in_place = send + (kind == Kind::kReduceScatter ? own_block : 0) ==
-                        receive + (kind == Kind::kAllGather ? own_block : 0);
-  require_argument(in_place || send + collective.send_bytes() <= receive ||
+  require_argument(collective.is_in_place() || send + collective.send_bytes() <= receive ||
                        receive + collective.receive_bytes() <= send,
                    "the buffers overlap, but not in the way that means in place");
 }
@@ -53,7 +49,9 @@ Collective make_collective(const Signature& signature, const void* send, void* r
   const int device = collective.communicator->device;
   check_usable(*collective.communicator);
   require_argument(size_of(signature.type) > 0, "the type is unknown");
-  require_argument(signature.op >= ncclSum && signature.op <= ncclMin, "the operation is unknown");
+  require_argument(signature.op >= ncclSum && signature.op <= ncclAvg, "the operation is unknown");
+  require_argument(signature.op != ncclAvg || can_average(signature.type),
+                   "averages of integers are not modelled");
   require_argument(signature.root >= 0 && signature.root < collective.communicator->size,
                    "the root is out of range");
   check_buffers(collective);
@@ -91,7 +89,11 @@ ncclResult_t call_collective(const Signature& signature, const void* send, void*
                              ncclComm_t handle, cudaStream_t stream) {
   return grouped_call(signature.kind, [&] {
     Collective collective = make_collective(signature, send, receive, handle, stream);
-    count(collective.communicator->device, Counter::kCollectiveBytes, collective.send_bytes());
+    const int device = collective.communicator->device;
+    count(device, Counter::kCollectiveBytes, collective.send_bytes());
+    if (signature.op == ncclAvg) count(device, Counter::kAvgCollectives);
+    if (signature.kind == Kind::kReduceScatter) count(device, Counter::kReduceScatters);
+    if (collective.is_in_place()) count(device, Counter::kInPlaceCollectives);
     return submit(std::move(collective));
   });
 }

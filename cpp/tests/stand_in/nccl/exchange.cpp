@@ -94,6 +94,10 @@ void move_data(const Collective& collective) {
     const uint64_t step = seat.steps + 1;
     if (in) {
       std::memcpy(seat.chunks[step % 2], in + begin, end - begin);
+      if (collective.signature.op == ncclAvg) {
+        scale_for_average(seat.chunks[step % 2], end - begin, collective.signature.type,
+                          communicator.size);
+      }
     } else if (collective.sends()) {
       std::memset(seat.chunks[step % 2], kPoison, end - begin);
     }

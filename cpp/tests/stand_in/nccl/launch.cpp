@@ -74,7 +74,7 @@ void serve_demand(CommunicatorPtr communicator) {
     {
       const auto lock = lock_registry();
       for (const auto& launched : communicator->running) {
-        if (is_demanded(*communicator, launched)) reached(launched.point);
+        if (is_demanded(*communicator, launched)) demand(launched.point);
       }
     }
     commons.demand.wait(seen);

@@ -1,0 +1,170 @@
+// The stand-in's own rules, on which other tests rest. Nothing of the product is used here.
+#include "tests/stand_in/stand_in.h"
+
+#include <gtest/gtest.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "tests/stand_in/half.h"
+#include "tests/stand_in/nccl/official.h"
+
+namespace stand_in {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Makes a device current on this thread, with a stream and an event.
+class Gpu {
+ public:
+  explicit Gpu(int device) : device_(device) {
+    CUcontext context;
+    cuDevicePrimaryCtxRetain(&context, device);
+    cuCtxPushCurrent(context);
+    cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0);
+    cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+  }
+  ~Gpu() {
+    cuStreamSynchronize(stream);
+    cuEventDestroy(event);
+    cuStreamDestroy(stream);
+    cuCtxPopCurrent(nullptr);
+    cuDevicePrimaryCtxRelease(device_);
+  }
+
+  // Enqueues one piece of work, and records the event after it.
+  void work() {
+    const auto note = [](void* self) { ++static_cast<Gpu*>(self)->works_done; };
+    cuLaunchHostFunc(stream, note, this);
+    cuEventRecord(event, stream);
+  }
+
+  CUstream stream;
+  CUevent event;
+  std::atomic<int> works_done{0};
+
+ private:
+  const int device_;
+};
+
+// Runs body(rank, gpu, communicator) on a thread for each rank. Rank i has device i.
+template <typename Body>
+void on_ranks(int size, Body body) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Gpu gpu(rank);
+      ncclComm_t communicator;
+      ASSERT_EQ(ncclCommInitRankConfig(&communicator, size, id, rank, nullptr), ncclSuccess);
+      body(rank, gpu, communicator);
+      cuStreamSynchronize(gpu.stream);
+      ncclCommAbort(communicator);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+long total(const char* counter) { return stand_in_count(-1, counter); }
+
+class StandIn : public testing::Test {
+ protected:
+  void SetUp() override {
+    stand_in_reset();
+    cuInit(0);
+    stand_in_set(-1, "foreign_memory", 1);
+  }
+  void TearDown() override { EXPECT_STREQ(stand_in_take_violations(), ""); }
+};
+
+TEST_F(StandIn, AnAverageScalesEachInputBeforeTheSum) {
+  on_ranks(4, [](int rank, Gpu& gpu, ncclComm_t communicator) {
+    unsigned short large = float_to_half(60'000);
+    float inputs[4] = {1, 2, 3, 4.0f * rank}, own = 0;
+    ncclAllReduce(&large, &large, 1, ncclFloat16, ncclAvg, communicator, gpu.stream);
+    ncclReduceScatter(inputs, &own, 1, ncclFloat32, ncclAvg, communicator, gpu.stream);
+    cuStreamSynchronize(gpu.stream);
+    EXPECT_NEAR(half_to_float(large), 60'000, 32);
+    EXPECT_EQ(own, rank == 3 ? 6 : rank + 1);
+  });
+  EXPECT_EQ(total("avg_collectives"), 8);
+  EXPECT_EQ(total("in_place_collectives"), 4);
+  EXPECT_EQ(total("reduce_scatters"), 4);
+}
+
+TEST_F(StandIn, FreeMemoryIsTheLimitLessWhatIsHeld) {
+  const Gpu gpu(0);
+  size_t before, after, all;
+  CUdeviceptr block;
+  cuMemGetInfo(&before, &all);
+  EXPECT_EQ(all, size_t{80} << 30);
+  stand_in_set(0, "memory_limit", all - 100);
+  cuMemAlloc(&block, 1000);
+  cuMemGetInfo(&after, &all);
+  EXPECT_EQ(before - after, 1100u);
+  cuMemFree(block);
+}
+
+TEST_F(StandIn, TheHostWaitsInTheDefaultStreamsPlace) {
+  stand_in_set(-1, "lazy", 1);
+  Gpu gpu(0);
+  gpu.work();
+  const Gpu other(1);
+  EXPECT_EQ(cuStreamWaitEvent(nullptr, gpu.event, 0), CUDA_SUCCESS);
+  EXPECT_EQ(gpu.works_done, 1);
+  EXPECT_EQ(cuEventQuery(gpu.event), CUDA_SUCCESS);
+  EXPECT_EQ(total("host_waits"), 0);
+}
+
+TEST_F(StandIn, AHeldDeviceRunsOnlyWhatTheHostWaitsFor) {
+  Gpu gpu(0);
+  stand_in_set(0, "hold_ms", 20'000);
+  gpu.work();
+  cuStreamWaitEvent(nullptr, gpu.event, 0);
+  cuLaunchHostFunc(gpu.stream, [](void*) {}, nullptr);
+  EXPECT_EQ(cuEventQuery(gpu.event), CUDA_ERROR_NOT_READY);
+  std::this_thread::sleep_for(20ms);
+  EXPECT_EQ(gpu.works_done, 0);
+  EXPECT_EQ(total("host_waits"), 0);
+
+  cuEventSynchronize(gpu.event);
+  EXPECT_EQ(gpu.works_done, 1);
+  EXPECT_EQ(cuStreamQuery(gpu.stream), CUDA_ERROR_NOT_READY);
+  stand_in_set(0, "hold_ms", 0);
+  while (cuStreamQuery(gpu.stream) != CUDA_SUCCESS) std::this_thread::yield();
+  EXPECT_EQ(total("host_waits"), 1);
+}
+
+TEST_F(StandIn, LongPollingIsOneWait) {
+  Gpu gpu(0);
+  stand_in_set(0, "hold_ms", 30);
+  gpu.work();
+  const auto start = std::chrono::steady_clock::now();
+  while (cuEventQuery(gpu.event) != CUDA_SUCCESS) std::this_thread::yield();
+  EXPECT_GE(std::chrono::steady_clock::now() - start, 30ms);
+  EXPECT_EQ(total("host_waits"), 1);
+}
+
+TEST_F(StandIn, APeerDoesNotReleaseAHeldDevice) {
+  stand_in_set(-1, "lazy", 1);
+  on_ranks(2, [](int rank, Gpu& gpu, ncclComm_t communicator) {
+    if (rank == 1) stand_in_set(1, "hold_ms", 20'000);
+    float value = 1;
+    gpu.work();
+    ncclAllReduce(&value, &value, 1, ncclFloat32, ncclSum, communicator, gpu.stream);
+    if (rank == 1) {
+      std::this_thread::sleep_for(50ms);
+      EXPECT_EQ(gpu.works_done, 0);
+      stand_in_set(1, "hold_ms", 0);
+    }
+    cuStreamSynchronize(gpu.stream);
+    EXPECT_EQ(value, 2);
+  });
+}
+
+}  // namespace
+}  // namespace stand_in
