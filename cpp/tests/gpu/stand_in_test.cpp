@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 #include <vector>
 
@@ -69,16 +70,39 @@ void on_ranks(int size, Body body) {
   for (std::thread& thread : threads) thread.join();
 }
 
+ncclComm_t communicator_of_one() {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  ncclComm_t communicator;
+  ncclCommInitRankConfig(&communicator, 1, id, 0, nullptr);
+  return communicator;
+}
+
+ncclResult_t launch_empty(ncclComm_t communicator, const Gpu& gpu) {
+  return ncclAllReduce(nullptr, nullptr, 0, ncclFloat32, ncclSum, communicator, gpu.stream);
+}
+
+bool was_violated(const char* words) { return std::strstr(stand_in_take_violations(), words); }
+
 long total(const char* counter) { return stand_in_count(-1, counter); }
 
 class StandIn : public testing::Test {
  protected:
   void SetUp() override {
     stand_in_reset();
+    forget_variables();
     cuInit(0);
     stand_in_set(-1, "foreign_memory", 1);
   }
-  void TearDown() override { EXPECT_STREQ(stand_in_take_violations(), ""); }
+  void TearDown() override {
+    forget_variables();
+    EXPECT_STREQ(stand_in_take_violations(), "");
+  }
+
+  static void forget_variables() {
+    unsetenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    unsetenv("NCCL_RUNTIME_CONNECT");
+  }
 };
 
 TEST_F(StandIn, AnAverageScalesEachInputBeforeTheSum) {
@@ -163,6 +187,69 @@ TEST_F(StandIn, APeerDoesNotReleaseAHeldDevice) {
     }
     cuStreamSynchronize(gpu.stream);
     EXPECT_EQ(value, 2);
+  });
+}
+
+TEST_F(StandIn, ImplicitOrderAllowsOneLaunchingThread) {
+  for (const bool implicit : {false, true}) {
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", implicit ? "1" : "0", true);
+    const Gpu gpu(0);
+    const ncclComm_t first = communicator_of_one(), second = communicator_of_one();
+    std::thread([&] { EXPECT_EQ(launch_empty(first, gpu), ncclSuccess); }).join();
+    EXPECT_EQ(launch_empty(second, gpu), implicit ? ncclInvalidUsage : ncclSuccess);
+    EXPECT_EQ(was_violated("two threads"), implicit);
+    ncclCommAbort(first);
+    EXPECT_EQ(launch_empty(second, gpu), ncclSuccess);
+    ncclCommAbort(second);
+  }
+}
+
+TEST_F(StandIn, SharedMemoryIsTakenBetweenHostsOrWhenConnectingAtOnce) {
+  const auto expect_mib = [](double mib) {
+    on_ranks(2, [=](int rank, Gpu&, ncclComm_t) {
+      EXPECT_NEAR(stand_in_count(rank, "shm_bytes") / 1048576.0, mib, 0.01);
+    });
+    EXPECT_EQ(total("shm_bytes"), 0);
+  };
+  expect_mib(0);
+  stand_in_set(1, "host", 1);
+  expect_mib(32.6);
+  stand_in_set(1, "host", 0);
+  setenv("NCCL_RUNTIME_CONNECT", "0", true);
+  expect_mib(32.6);
+}
+
+TEST_F(StandIn, AColdCommunicatorFailsOnceTheMemoryHasBeenTaken) {
+  const Gpu gpu(0);
+  const ncclComm_t warm = communicator_of_one(), cold = communicator_of_one();
+  EXPECT_EQ(launch_empty(warm, gpu), ncclSuccess);
+  EXPECT_EQ(total("cold_communicators"), 1);
+  size_t free, all;
+  cuMemGetInfo(&free, &all);
+  EXPECT_GE(all - free, static_cast<size_t>(total("communicator_bytes")));
+  stand_in_set(0, "memory_limit", all - free + 1000);
+  EXPECT_EQ(launch_empty(warm, gpu), ncclSuccess);
+  EXPECT_EQ(launch_empty(cold, gpu), ncclUnhandledCudaError);
+  EXPECT_EQ(communicator_of_one(), nullptr);
+  ncclCommAbort(warm);
+  ncclCommAbort(cold);
+  EXPECT_EQ(total("communicator_bytes") + total("cold_communicators"), 0);
+}
+
+TEST_F(StandIn, ConnectingAtOnceTakesAllDeviceMemoryAtOnce) {
+  setenv("NCCL_RUNTIME_CONNECT", "0", true);
+  on_ranks(1, [](int, Gpu& gpu, ncclComm_t communicator) {
+    EXPECT_EQ(total("communicator_bytes"), 640 << 20);
+    launch_empty(communicator, gpu);
+    EXPECT_EQ(total("communicator_bytes"), 640 << 20);
+  });
+}
+
+// For a small /dev/shm, in which the stand-in's own segments must leave room.
+TEST_F(StandIn, EightRanksInOneHostTakeNoProxy) {
+  on_ranks(8, [](int, Gpu& gpu, ncclComm_t communicator) {
+    EXPECT_EQ(launch_empty(communicator, gpu), ncclSuccess);
+    EXPECT_EQ(total("shm_bytes"), 0);
   });
 }
 

@@ -2,6 +2,15 @@
 // for NCCL (libnccl.so.2). They are compiled against NVIDIA's headers and share no declaration
 // with the product, so they cannot share its mistakes. There are 8 devices. Ranks may be threads
 // or processes; options, counters and violations belong to the process.
+//
+// Two of NCCL's variables are read whenever a communicator is made:
+//
+//   NCCL_LAUNCH_ORDER_IMPLICIT=1  A launch is refused if another thread was the last to launch on
+//                                 any live communicator of the device. NCCL fails only in a race.
+//   NCCL_RUNTIME_CONNECT=0        The communicator takes 640 MiB of the device at once, instead of
+//                                 128 MiB at once and 384 MiB at its first collective. Each rank
+//                                 really takes 32.6 MiB of /dev/shm, as it always does if the
+//                                 communicator crosses hosts.
 #pragma once
 
 #include <cuda.h>
@@ -22,7 +31,8 @@ void stand_in_reset(void);
 //   nccl_version       (that of nccl.h)
 //   uuid               devices with one value are one GPU, across processes too (the ordinal)
 //   pci_bus            devices with one value are MIG slices of one GPU (the ordinal)
-//   memory_limit       the bytes of the device, for cuMemAlloc and cuMemGetInfo (80 GiB)
+//   host               devices with one value are in one host (0)
+//   memory_limit       the bytes of the device, for cuMemAlloc and communicators (80 GiB)
 //   foreign_memory     1: unknown addresses are host memory that counts as device memory, and
 //                      the host's own code is the default stream's work: cuStreamWaitEvent on that
 //                      stream blocks, unless the device is held, and is not one of the host_waits
@@ -52,7 +62,8 @@ void stand_in_set(int device, const char* option, long value);
 //                              in_place_collectives (as NCCL defines that), reduce_scatters,
 //                              host_waits (synchronizations, and queries that end a hold)
 //   made since, and alive now: allocations (device and pinned), streams, events, communicators,
-//                              contexts (retains)
+//                              contexts (retains), cold_communicators (with no collective yet),
+//                              communicator_bytes (of the device), shm_bytes (of /dev/shm)
 //
 // Besides cuStreamSynchronize and cuEventSynchronize, these synchronize: a copy to pageable memory,
 // freeing memory, loading or unloading a module, and aborting a communicator.

@@ -34,16 +34,28 @@ constexpr const char* kOptionNames[] = {"seed",
                                         "hang_abort",
                                         "sticky_error",
                                         "report_dead_peers",
-                                        "hold_ms"};
-constexpr const char* kCounterNames[] = {"kernel_launches",  "collectives",
-                                         "collective_bytes", "device_synchronizations",
-                                         "driver_calls",     "net_ib",
-                                         "net_socket",       "socket_collectives",
-                                         "avg_collectives",  "in_place_collectives",
-                                         "reduce_scatters",  "host_waits",
-                                         "allocations",      "streams",
-                                         "events",           "communicators",
-                                         "contexts"};
+                                        "hold_ms",
+                                        "host"};
+constexpr const char* kCounterNames[] = {"kernel_launches",
+                                         "collectives",
+                                         "collective_bytes",
+                                         "device_synchronizations",
+                                         "driver_calls",
+                                         "net_ib",
+                                         "net_socket",
+                                         "socket_collectives",
+                                         "avg_collectives",
+                                         "in_place_collectives",
+                                         "reduce_scatters",
+                                         "host_waits",
+                                         "allocations",
+                                         "streams",
+                                         "events",
+                                         "communicators",
+                                         "contexts",
+                                         "cold_communicators",
+                                         "communicator_bytes",
+                                         "shm_bytes"};
 
 constexpr size_t kMostViolationBytes = 16 << 10;
 
@@ -126,17 +138,20 @@ void count(int device, Counter which, long amount) {
   the<Ledger>().at(device, which).fetch_add(amount, kRelaxed);
 }
 
+long counted(int device, Counter which) { return the<Ledger>().at(device, which).load(kRelaxed); }
+
 long resets() { return the<Ledger>().resets.load(kRelaxed); }
 
-Alive::Alive(int device, Counter which) : device_(device), which_(which) {
+Alive::Alive(int device, Counter which, long amount)
+    : device_(device), which_(which), amount_(amount) {
   std::lock_guard lock(the<Ledger>().mutex);
   born_ = resets();
-  count(device_, which_);
+  count(device_, which_, amount_);
 }
 
 Alive::~Alive() {
   std::lock_guard lock(the<Ledger>().mutex);
-  if (born_ == resets()) count(device_, which_, -1);
+  if (born_ == resets()) count(device_, which_, -amount_);
 }
 
 void violation(const std::string& what) {

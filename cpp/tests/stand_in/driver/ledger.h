@@ -30,6 +30,7 @@ enum class Option {
   kStickyError,
   kReportDeadPeers,
   kHoldMs,
+  kHost,
 };
 
 enum class Counter {
@@ -50,13 +51,17 @@ enum class Counter {
   kEvents,
   kCommunicators,
   kContexts,
+  kColdCommunicators,
+  kCommunicatorBytes,
+  kShmBytes,
 };
 
-// kNoDevice stands for device 0 in these three.
+// kNoDevice stands for device 0 in these four.
 long option(int device, Option which);
 // For an option that means "the Nth from now": whether this is the one.
 bool count_down(int device, Option which);
 void count(int device, Counter which, long amount = 1);
+long counted(int device, Counter which);
 
 // How many times the ledger has been reset.
 long resets();
@@ -65,13 +70,14 @@ long resets();
 // does not fail the next.
 class Alive {
  public:
-  Alive(int device, Counter which);
+  Alive(int device, Counter which, long amount = 1);
   Alive(const Alive&) = delete;
   ~Alive();
 
  private:
   const int device_;
   const Counter which_;
+  const long amount_;
   long born_;
 };
 

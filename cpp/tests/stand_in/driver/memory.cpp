@@ -36,7 +36,8 @@ struct Memory {
   uint64_t last_freed[kDevices] = {};
 
   size_t room(int device) const {
-    return std::max(0L, option(device, Option::kMemoryLimit) - held[device]);
+    const long taken = held[device] + counted(device, Counter::kCommunicatorBytes);
+    return std::max(0L, option(device, Option::kMemoryLimit) - taken);
   }
 
   uint64_t first_gap(uint64_t from, size_t capacity) const {

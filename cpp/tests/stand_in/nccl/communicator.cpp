@@ -59,6 +59,7 @@ void abort_all(const std::vector<ncclComm_t>& handles) {
   for (ncclComm_t handle : handles) the<Registry>().communicators.erase(handle);
   for (const auto& each : communicators) {
     each->alive.reset();
+    each->charges.reset();
     each->unfinished.reset();
   }
 }

@@ -11,6 +11,7 @@
 
 #include "tests/stand_in/driver/ledger.h"
 #include "tests/stand_in/driver/streams.h"
+#include "tests/stand_in/nccl/charges.h"
 #include "tests/stand_in/nccl/failure.h"
 #include "tests/stand_in/nccl/segment.h"
 #include "tests/stand_in/nccl/transfer.h"
@@ -43,6 +44,8 @@ struct Communicator {
   const uint64_t id;
   const int size, rank, device;
   const Segment segment;
+  const long born = resets();
+  std::atomic<int> launching_threads{0};
   bool nonblocking = false;
   bool orders_launches = false;
   bool uses_sockets = false;
@@ -51,7 +54,9 @@ struct Communicator {
 
   // Guarded by the registry's mutex.
   std::optional<Alive> alive;
-  std::vector<long> members;  // their UUIDs, sorted
+  std::optional<Charges> charges;  // once the ranks have met
+  uint64_t last_launcher = 0;      // a thread's number
+  std::vector<long> members;       // their UUIDs, sorted
   std::shared_ptr<Unfinished> unfinished;
   struct Launched {
     uint64_t number;  // for transfers, that of the last collective before them
@@ -71,7 +76,6 @@ struct Registry {
   std::mutex mutex;
   std::map<ncclComm_t, CommunicatorPtr> communicators;
   Point last_ordered_launch[kDevices];
-  std::atomic<int> launching_threads[kDevices] = {};
 };
 
 inline std::unique_lock<std::mutex> lock_registry() {

@@ -89,7 +89,9 @@ bool try_to_meet(Communicator& communicator, long resets_before) {
       return false;
     }
   }
+  bool crosses_hosts = false;
   for (int rank = 0; rank < communicator.size; ++rank) {
+    crosses_hosts |= segment.seat(rank).host != segment.seat(0).host;
     if (segment.seat(rank).max_ctas != segment.seat(0).max_ctas) {
       throw misuse(ncclInvalidUsage, text("maxCTAs differs between ranks 0 and ", rank));
     }
@@ -98,6 +100,7 @@ bool try_to_meet(Communicator& communicator, long resets_before) {
   if (std::adjacent_find(members.begin(), members.end()) != members.end()) {
     throw misuse(ncclInvalidUsage, "Duplicate GPU detected: two ranks are on one device");
   }
+  communicator.charges.emplace(communicator.device, crosses_hosts);
   communicator.members = std::move(members);
   return true;
 }
@@ -159,6 +162,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, 
 
     Seat& seat = communicator->own_seat();
     seat.uuid = option(device, Option::kUuid);
+    seat.host = option(device, Option::kHost);
     seat.max_ctas = config.maxCTAs;
     seat.joined = true;
     communicator->segment.commons().progress.strike();

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "tests/stand_in/nccl/collective.h"
+#include "tests/stand_in/nccl/launching.h"
 
 namespace stand_in {
 namespace {
@@ -136,28 +137,11 @@ void launch_now(const std::vector<Collective>& group) {
   std::map<int, std::vector<Collective>> by_device;
   for (const Collective& collective : group) {
     if (collective.communicator->aborted) throw Failure{ncclInternalError, "it was aborted"};
+    collective.communicator->charges->warm_up();
     by_device[collective.communicator->device].push_back(collective);
   }
   for (const auto& [device, collectives] : by_device) launch_on_device(device, collectives);
 }
-
-// Marks the time for which a thread launches on a device.
-class Launching {
- public:
-  explicit Launching(int device) : threads_(the<Registry>().launching_threads[device]) {
-    if (threads_.fetch_add(1, std::memory_order_relaxed) > 0) {
-      violation(text("NCCL: two threads launch on device ", device, " at once"));
-    }
-    // A launch takes time, in which a second thread can be caught.
-    thread_local uint64_t launches = 0;
-    dawdle(draw(device, ~uint64_t{0}, launches++));
-  }
-  Launching(const Launching&) = delete;
-  ~Launching() { threads_.fetch_sub(1, std::memory_order_relaxed); }
-
- private:
-  std::atomic<int>& threads_;
-};
 
 }  // namespace
 
@@ -170,7 +154,7 @@ ncclResult_t launch_group(std::vector<Collective> group) {
     return std::pair(a.communicator->id, !a.transfers.empty()) <
            std::pair(b.communicator->id, !b.transfers.empty());
   });
-  const Launching launching(group.front().communicator->device);
+  const Launching launching(group);
   const auto blocker = std::find_if(group.begin(), group.end(),
                                     [](const Collective& each) { return each.blocks_host; });
   const bool blocks = blocker != group.end();

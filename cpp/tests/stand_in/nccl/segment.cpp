@@ -58,8 +58,7 @@ Segment::Segment(uint64_t id, int size, int rank)
   try {
     file_ = shm_open(name_.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600);
     check_system(file_ >= 0, "shm_open");
-    // Unlike ftruncate, this cannot shrink the file under a rank that was given a larger size.
-    check_system(fallocate(file_, 0, bytes_ - 1, 1) == 0, "fallocate");
+    check_system(allocate_file(file_, bytes_) == 0, "fallocate");
     void* mapping = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, file_, 0);
     check_system(mapping != MAP_FAILED, "mmap");
     mapping_ = mapping;
@@ -92,6 +91,13 @@ void Segment::unlink() const { shm_unlink(name_.c_str()); }
 bool Segment::has_died(int rank) const {
   struct flock lock = lock_of(rank);
   return fcntl(file_, F_OFD_GETLK, &lock) == 0 && lock.l_type == F_UNLCK && !seat(rank).left;
+}
+
+int allocate_file(int file, size_t bytes) {
+  while (fallocate(file, 0, 0, bytes) != 0) {
+    if (errno != EINTR) return errno;
+  }
+  return 0;
 }
 
 void remove_abandoned_segments() {

@@ -48,7 +48,7 @@ constexpr size_t kChunkBytes = 128 << 10;
 // What one rank writes and the others read. All of it starts as zeros.
 struct Seat {
   std::atomic<bool> taken, joined, left;
-  long uuid;
+  long uuid, host;
   int max_ctas;
   std::atomic<uint64_t> announced;  // the number of the collective in `announcement`
   Announcement announcement;
@@ -102,6 +102,10 @@ class Segment {
   int file_ = -1;
   void* mapping_ = nullptr;
 };
+
+// Takes the pages now, since touching one that /dev/shm has no room for would end the process.
+// It never shrinks the file. Returns 0 or an errno.
+int allocate_file(int file, size_t bytes);
 
 // Removes the files of ranks that were killed long ago, while they waited for their peers.
 void remove_abandoned_segments();
