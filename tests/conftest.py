@@ -4,16 +4,24 @@ import importlib.util
 import os
 import re
 import signal
+import sys
 
 import pytest
+import torch
 
-from support import gpu
+from support import gpu, launchers, warm
+from support.groups import HAS_BACKEND
 from support.hosts import Network
-from support.jobs import CONFORMANCE, TRANSPORTS, Pools
+from support.jobs import CONFORMANCE, MPI_RANKS, TRANSPORTS, Pools
 from support.ssh import Cluster
 
 # A shell ignores SIGINT for a command in the background, and every rank would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The machine of scripts/gpu-check need not have mpirun, or all that a warm process has imported.
+_IS_GPU_CHECK = bool(os.environ.get("TEST_GPU_CHECK"))
+if _IS_GPU_CHECK:
+    warm.python = lambda: sys.executable
 
 # What can differ with the versions of Python, torch and MPI: the API, the adapters and start-up.
 _FOR_THE_OLDEST = re.compile(
@@ -43,6 +51,33 @@ collect_ignore = ["test_gpu_stand_in.py" if gpu.IS_REAL else "test_gpu_streams.p
 # Horovod does not build on current torch, so only the oldest environment can have it.
 if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")):
     collect_ignore.append("test_against_horovod.py")
+if not HAS_BACKEND:
+    collect_ignore += ["test_backend.py", "test_fsdp.py"]
+
+
+class _Pools(Pools):
+    def launch(self, shape, command):
+        if _IS_GPU_CHECK and not gpu.IS_REAL and torch.version.cuda:  # it has the real NCCL
+            command = ["env", f"PERSEUS_NCCL_LIBRARY={gpu.STAND_IN}/libnccl.so.2", *command]
+        if _IS_GPU_CHECK and shape == MPI_RANKS:
+            return launchers.perseusrun(len(shape.host_of_rank), command)
+        return super().launch(shape, command)
+
+    def abandon(self):
+        """After a timeout, when ranks may be in the middle of a call. Returns their last words.
+
+        Those are their stacks, if they have `faulthandler` on.
+        """
+        words = []
+        for pool in (each for each in self._pools.values() if each.is_usable):
+            before = len(pool.processes.output)
+            for rank in range(pool.size):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pool.pid(rank), signal.SIGABRT)
+            pool.processes.have_ended(3)
+            pool.kill()
+            words.append(pool.processes.output[max(before - 2000, 0) :])
+        return re.sub(r".*Extension modules: .*\n", "", "\n".join(words))
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +94,7 @@ def cluster(get_network):
 
 @pytest.fixture(scope="session")
 def pools(get_network):
-    with contextlib.closing(Pools(get_network)) as pools:
+    with contextlib.closing(_Pools(get_network)) as pools:
         yield pools
 
 
@@ -104,8 +139,11 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item, call):
     report = yield
+    has_timed_out = call.excinfo and call.excinfo.exconly().startswith("Failed: Timeout")
+    if has_timed_out and (pools := (item.funcargs or {}).get("pools")):
+        report.sections.append(("The ranks printed", pools.abandon()))
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"CI skips nothing. {report.longrepr[2]}"
     return report

@@ -1,6 +1,7 @@
 """init_process_group("perseus"). Expected values are NumPy's."""
 
 import functools
+import inspect
 import time
 from datetime import timedelta
 
@@ -36,6 +37,16 @@ BITWISE = {
 }
 
 on_perseus = in_group("perseus")
+
+
+def single(module, collective):
+    """Its form for one tensor, which has had this name since torch 2.13."""
+    names = (f"{collective}_{ending}" for ending in ("single", "into_tensor", "tensor"))
+    return next(getattr(module, name) for name in names if hasattr(module, name))
+
+
+all_gather_single = single(dist, "all_gather")
+reduce_scatter_single = single(dist, "reduce_scatter")
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -100,7 +111,7 @@ def test_types(job):
     for name in ("float16", "bfloat16", "float64", "complex64", "int8", "uint8", "int64"):
         dtype = getattr(torch, name)
         tensor, gathered = values(rank, (5,), dtype), torch.empty(size, 5, dtype=dtype)
-        dist.all_gather_single(gathered, tensor)
+        all_gather_single(gathered, tensor)
         assert_rounded(gathered, all_values(size, (5,), dtype))
         if dtype not in (torch.float16, torch.bfloat16):
             dist.all_reduce(tensor)
@@ -126,7 +137,7 @@ def test_moves(job):
         assert_rounded(tensor, everyone[1])
         call(dist.all_gather, outputs := blanks(), own)
         assert_rounded(torch.stack(outputs), everyone)
-        call(dist.all_gather_single, output := torch.zeros(size, *shape), own)
+        call(all_gather_single, output := torch.zeros(size, *shape), own)
         assert_rounded(output, everyone)
         call(dist.gather, own, outputs := blanks() if rank == 1 else None, 1)
         if rank == 1:
@@ -142,7 +153,7 @@ def test_moves(job):
         assert_rounded(output, for_me)
         call(dist.reduce_scatter, output := blanks()[0], parts, ReduceOp.MAX)
         assert_rounded(output, for_me.max(0))
-        call(dist.reduce_scatter_single, output := blanks()[0], torch.cat(parts), ReduceOp.AVG)
+        call(reduce_scatter_single, output := blanks()[0], torch.cat(parts), ReduceOp.AVG)
         assert_rounded(output, for_me.mean(0))
 
 
@@ -169,10 +180,10 @@ def test_an_input_inside_its_output(job):
     count = 200_001
     everyone = all_values(size, (size, count))
     whole = values(rank, (size, count))
-    dist.all_gather_single(whole, whole[rank])
+    all_gather_single(whole, whole[rank])
     assert_rounded(whole, np.stack([everyone[each, each] for each in range(size)]))
     whole = values(rank, (size, count))
-    dist.reduce_scatter_single(whole[rank], whole)
+    reduce_scatter_single(whole[rank], whole)
     assert_rounded(whole[rank], everyone[:, rank].sum(0))
     whole = values(rank, (size, count))
     dist.all_to_all_single(whole, whole)
@@ -199,7 +210,7 @@ def test_coalesced_and_functional(job):
     own = values(rank, (size, 3))
     assert_rounded(functional.all_reduce(own, "sum", world) + 0, everyone.sum(0))
     assert_rounded(functional.broadcast(own, 1, world) + 0, everyone[1])
-    assert_rounded(functional.all_gather_single(own, 0, world) + 0, everyone.reshape(-1, 3))
+    assert_rounded(single(functional, "all_gather")(own, 0, world) + 0, everyone.reshape(-1, 3))
     assert_rounded(functional.all_to_all_single(own, None, None, world) + 0, everyone[:, rank])
 
     @torch.compile(backend="aot_eager", fullgraph=True)
@@ -208,7 +219,7 @@ def test_coalesced_and_functional(job):
         return tensor
 
     assert_rounded(doubled_sum(own) + 0, 2 * everyone.sum(0))
-    scattered = functional.reduce_scatter_single(own, "sum", 0, world)
+    scattered = single(functional, "reduce_scatter")(own, "sum", 0, world)
     assert_rounded(scattered + 0, everyone.sum(0)[rank : rank + 1])
 
 
@@ -272,7 +283,7 @@ def test_reading_a_tensor_twice_waits_for_nothing(job):
     tensor, outputs = torch.ones(1), torch.zeros(size)
     if rank == 1:
         dist.recv(torch.zeros(1), 0)
-    work = dist.all_gather_single(outputs, tensor, async_op=True)
+    work = all_gather_single(outputs, tensor, async_op=True)
     if rank == 0:
         dist.send(tensor, 1)
     assert work.wait() and outputs.sum() == size
@@ -348,17 +359,18 @@ def test_receive_from_any_rank(job):
 def test_subgroups(job):
     rank, size = place()
     last_two = [size - 2, size - 1]
+    can_be_unsorted = "sort_ranks" in inspect.signature(dist.new_group).parameters
     for ranks, options in (
         (last_two, {}),
         (last_two, {"use_local_synchronization": True}),
         (last_two, {"use_local_synchronization": True}),
         ([size - 1], {}),
-        (last_two[::-1], {"sort_ranks": False}),
+        *[(last_two[::-1], {"sort_ranks": False})] * can_be_unsorted,
     ):
         group = dist.new_group(ranks, **options)
         if rank not in ranks:
             continue
-        dist.all_gather_single(found := torch.zeros(len(ranks)), torch.tensor([1.0 * rank]), group)
+        all_gather_single(found := torch.zeros(len(ranks)), torch.tensor([1.0 * rank]), group)
         assert found.tolist() == ranks
         dist.broadcast(tensor := torch.tensor([rank]), ranks[-1], group)
         assert tensor == ranks[-1]
@@ -378,12 +390,12 @@ def test_bad_input_is_named_on_every_rank_and_loses_nothing(job):
     good = functools.partial(torch.ones, size)
     for call, bad, words in (
         (
-            lambda x: dist.all_gather_single(x, torch.ones(1)),
+            lambda x: all_gather_single(x, torch.ones(1)),
             torch.ones(9),
             "output has 9 elements",
         ),
-        (lambda x: dist.all_gather_single(x, torch.ones(1)), good().int(), "output is torch.int32"),
-        (lambda x: dist.reduce_scatter_single(torch.ones(1), x), torch.ones(9), "input has 9"),
+        (lambda x: all_gather_single(x, torch.ones(1)), good().int(), "output is torch.int32"),
+        (lambda x: reduce_scatter_single(torch.ones(1), x), torch.ones(9), "input has 9"),
         (lambda x: dist.all_to_all_single(good(), x), torch.ones(7), "7 rows do not divide"),
         (lambda x: dist.all_reduce(x, ReduceOp.BOR), good(), "take integers"),
     ):

@@ -1,19 +1,33 @@
 """Order against torch's own streams, which only a real GPU has. scripts/gpu-check runs these."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import perseus.torch.horovod as hvd
-from support.jobs import GPU_KINDS
+from support import gpu
+from support.groups import HAS_BACKEND, run_in_group
+from support.jobs import GPU_KINDS, TWO_RANKS
 from support.pool import on_every_rank
 from support.reference import all_values, assert_rounded, values
-from support.training import loss_of, matches_one_process, network, sgd
+from support.training import (
+    OneOfTheRanks,
+    OneProcess,
+    loss_of,
+    matches_one_process,
+    network,
+    sgd,
+    train,
+)
+from test_gpu_first_contact import DDP_SETTINGS, WIDTH, as_a_script, model_on, wrapped_in_ddp
 
 pytestmark = pytest.mark.gpu
 
 SHAPE = (300_000,)
+STEPS_TO_SETTLE = 10
 
 
 @pytest.fixture(scope="module", params=["GPU, NCCL, 2 ranks", "GPU, CPU-Reduce, 2 ranks"])
@@ -21,23 +35,28 @@ def kind_of_job(request):
     return GPU_KINDS[request.param]
 
 
+@pytest.fixture
+def nccl_job(pools):
+    return pools[TWO_RANKS].configure(**gpu.variables())
+
+
 def keep_stream_busy(milliseconds=50):
     torch.cuda._sleep(milliseconds * 1_500_000)
 
 
-def test_control_torchs_own_nccl_works_here(pools, tmp_path):
-    """If this fails, the machine is at fault."""
+@contextlib.contextmanager
+def running_ahead(is_checked=True):
+    """Fails if the host waits for the stream inside.
 
-    def reduce():
-        dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=hvd.rank(), world_size=2)
-        own = torch.ones(1000)
-        dist.all_reduce(own)
-        assert (own == 2).all()
-        assert (hvd.allreduce(own, op=hvd.Sum) == 4).all()
-        dist.destroy_process_group()
-
-    shape, variables = GPU_KINDS["GPU, NCCL, 2 ranks"]
-    pools[shape].configure(**variables).run(reduce)
+    Loading a kernel, and a copy from the host, may wait too. So callers first do the same work
+    unchecked, and have their inputs on the GPU beforehand.
+    """
+    torch.cuda.synchronize()
+    hvd.barrier()
+    keep_stream_busy(2000 if is_checked else 1)
+    awake = torch.cuda.current_stream().record_event()
+    yield
+    assert not (is_checked and awake.query()), "the host has waited for the GPU"
 
 
 @pytest.mark.parametrize("stream", ["default", "other"])
@@ -110,23 +129,6 @@ def test_a_model_with_a_branch_on_another_stream(side):
 
 
 @on_every_rank
-def test_autocast_with_a_loss_scale_that_starts_too_high():
-    model, scaler = network(width=64), torch.amp.GradScaler(init_scale=2.0**28)
-    optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
-    losses = []
-    for _ in range(25):
-        optimizer.zero_grad()
-        with torch.autocast("cuda", torch.float16):
-            losses.append(loss_of(model, 0, width=64)(hvd.rank()))
-        scaler.scale(losses[-1]).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    assert scaler.get_scale() < 2.0**28 and losses[-1] < losses[0]
-    everyones = hvd.allgather(nn.utils.parameters_to_vector(model.parameters()), stack=True)
-    assert (everyones == everyones[0]).all()
-
-
-@on_every_rank
 def test_graph_capture_is_refused():
     own = torch.ones(3)
     hvd.allreduce_(own)
@@ -135,3 +137,150 @@ def test_graph_capture_is_refused():
         with pytest.raises(ValueError, match="CUDA graph"):
             hvd.allreduce_(own)
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size()
+
+
+@on_every_rank
+def test_any_stream_may_use_the_result_of_a_horovod_collective():
+    given, expected = values(hvd.rank(), SHAPE), all_values(hvd.size(), SHAPE).mean(0)
+    for collective in (hvd.allreduce_, lambda x: hvd.synchronize(hvd.allreduce_async_(x))):
+        for milliseconds in (1, 200):  # the first turn loads the kernels, which may wait
+            own, seen = torch.zeros(SHAPE), torch.zeros(SHAPE)
+            torch.cuda.synchronize()
+            keep_stream_busy(milliseconds)
+            collective(own.copy_(given))
+            with torch.cuda.stream(torch.cuda.Stream()):
+                assert_rounded(seen.copy_(own), expected)
+
+
+def train_ahead(model, forward, optimizer, before_step=lambda: None):
+    """The last steps, in which the plan is steady, are all launched before the GPU starts one."""
+    device, steps = model[0].weight.device, range(STEPS_TO_SETTLE + 2)
+    batches = [values(hvd.rank(), (2, 4, WIDTH), seed=step) for step in steps]
+    for is_checked, some in ((False, batches[:-2]), (True, batches[-2:])):
+        with running_ahead(is_checked):
+            for inputs, targets in some:
+                optimizer.zero_grad()
+                (forward(inputs) - targets).square().mean().backward()
+                before_step()
+                optimizer.step()
+    alone = model_on(device)
+    expected = train(OneProcess(), alone, sgd(alone), steps, width=WIDTH)
+    torch.testing.assert_close(model.state_dict(), expected)
+
+
+@pytest.mark.parametrize("synchronizes", [False, True], ids=["step", "synchronize"])
+def test_the_host_runs_ahead_of_a_horovod_step(nccl_job, synchronizes):
+    def program(device):
+        model = model_on(device)
+        optimizer = hvd.DistributedOptimizer(sgd(model), model.named_parameters())
+        with optimizer.skip_synchronize() if synchronizes else contextlib.nullcontext():
+            train_ahead(model, model, optimizer, *[optimizer.synchronize] * synchronizes)
+
+    nccl_job.run(as_a_script(program))
+
+
+@pytest.mark.parametrize("way", ["stock, as the control", "by default", "on its own communicator"])
+def test_the_host_runs_ahead_of_ddp(nccl_job, way):
+    def program(device):
+        model = model_on(device)
+        train_ahead(model, wrapped_in_ddp(model, device), sgd(model))
+
+    run_in_group(nccl_job, "nccl", as_a_script(program), **DDP_SETTINGS[way])
+
+
+if HAS_BACKEND:
+
+    @pytest.mark.parametrize("backend", ["nccl", "perseus"], ids=["control", "backend"])
+    @pytest.mark.parametrize("way", ["blocking", "work", "future"])
+    def test_the_backend_orders_the_stream_and_lets_the_host_go(nccl_job, way, backend):
+        def program(device):
+            given = values(hvd.rank(), SHAPE)
+            for is_checked in (False, True):
+                own = torch.zeros_like(given)
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    with running_ahead(is_checked):
+                        work = dist.all_reduce(own.copy_(given), async_op=way != "blocking")
+                        if work:
+                            (work.get_future() if way == "future" else work).wait()
+                        seen = own.clone()
+                    assert_rounded(seen, all_values(2, SHAPE).sum(0))
+
+        run_in_group(nccl_job, backend, as_a_script(program))
+
+
+@pytest.mark.parametrize("way", ["by default", "on its own communicator"])
+def test_ddp_with_sync_batch_norm(nccl_job, way):
+    def program(device):
+        def normalized(norm):
+            return nn.Sequential(*model_on(device)[:6], norm(WIDTH), network(WIDTH, 2)).to(device)
+
+        model, alone = normalized(nn.SyncBatchNorm), normalized(nn.BatchNorm1d)
+        sides = (wrapped_in_ddp(model, device), [hvd.rank()]), (alone, [0, 1])
+        for forward, ranks in sides:
+            optimizer = sgd(forward)
+            for step in range(4):
+                batches = [values(rank, (2, 4, WIDTH), seed=step) for rank in ranks]
+                inputs, targets = torch.cat(batches, dim=1)
+                optimizer.zero_grad()
+                (forward(inputs) - targets).square().mean().backward()
+                optimizer.step()
+        torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-5)
+
+    run_in_group(nccl_job, "nccl", as_a_script(program), **DDP_SETTINGS[way])
+
+
+@pytest.mark.parametrize("way", ["stock, as the control", "by default", "on its own communicator"])
+def test_ddp_in_a_cuda_graph(nccl_job, way):
+    """As torch's notes on CUDA graphs say: built on a side stream, and captured after 11 passes."""
+
+    def program(device):
+        model, alone, batch = model_on(device), model_on(device), values(0, (2, 4, WIDTH))
+
+        def backward():
+            (ddp(batch[0]) - batch[1]).square().mean().backward()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side := torch.cuda.Stream()):
+            ddp = wrapped_in_ddp(model, device)
+            for _ in range(11):
+                model.zero_grad()
+                backward()
+        model.zero_grad()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            backward()
+        try:
+            for step in range(2):
+                batch.copy_(values(hvd.rank(), batch.shape, seed=step))
+                graph.replay()
+                alone.zero_grad()
+                OneProcess().mean(loss_of(alone, step, WIDTH)).backward()
+                found, expected = ([p.grad for p in x.parameters()] for x in (model, alone))
+                torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-7)
+        finally:
+            torch.cuda.synchronize()
+            graph.reset()  # or NCCL would not let go of the group's communicator
+
+    variables = {**DDP_SETTINGS[way], "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+    run_in_group(nccl_job, "nccl", as_a_script(program), **variables)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")
+def test_a_model_on_two_gpus_of_each_rank(nccl_job):
+    def program(device):
+        def trained(side):
+            model, other = model_on(device), (device.index + 1) % torch.cuda.device_count()
+            model[6:].cuda(other)
+            optimizer = side.wrap(sgd(model), model)
+
+            def forward(inputs):
+                return model[6:](model[:6](inputs).cuda(other)).to(device)
+
+            for step in range(4):
+                optimizer.zero_grad()
+                side.mean(loss_of(forward, step, WIDTH)).backward()
+                optimizer.step()
+            return model.state_dict()
+
+        torch.testing.assert_close(trained(OneOfTheRanks()), trained(OneProcess()))
+
+    nccl_job.run(as_a_script(program))

@@ -134,7 +134,7 @@ def test_quantized_modules_and_extra_state_can_be_loaded():
         return nn.ModuleList([dynamic, convolution, *map(WithExtraState, extras)])
 
     def behaviour(model):
-        inputs = values(0, (2, 4, 4))
+        inputs = values(0, (2, 4, 4)).cpu()
         integers = torch.quantize_per_tensor(inputs, 0.1, 64, torch.quint8)
         return model[0](inputs), model[1](integers).dequantize(), [each.extra for each in model[2:]]
 
