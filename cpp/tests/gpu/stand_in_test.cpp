@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -251,6 +252,69 @@ TEST_F(StandIn, EightRanksInOneHostTakeNoProxy) {
     EXPECT_EQ(launch_empty(communicator, gpu), ncclSuccess);
     EXPECT_EQ(total("shm_bytes"), 0);
   });
+}
+
+// A busy machine can only make these take longer, so they set no upper limit.
+class TimedStandIn : public StandIn {
+ protected:
+  void SetUp() override {
+    StandIn::SetUp();
+    stand_in_set(-1, "timed", 1);
+  }
+
+  std::chrono::nanoseconds elapsed() const { return std::chrono::steady_clock::now() - start_; }
+
+ private:
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+TEST_F(TimedStandIn, KernelsOfTwoStreamsTakeTurnsAndMoveNothing) {
+  stand_in_set(0, "memory_mb_per_s", 1);
+  const Gpu first(0), second(0);
+  std::vector<char> from(10'000, 1), to(10'000, 0);
+  const auto address_of = [](auto& bytes) { return reinterpret_cast<CUdeviceptr>(bytes.data()); };
+  stand_in_compute(0, first.stream, 30'000'000);
+  cuMemcpyDtoDAsync(address_of(to), address_of(from), from.size(), second.stream);
+  for (const Gpu* each : {&first, &second}) cuStreamSynchronize(each->stream);
+  EXPECT_GE(elapsed(), 30ms + 20ms);
+  EXPECT_EQ(to[0], 0);
+}
+
+TEST_F(TimedStandIn, ACollectiveWaitsForTheLastRank) {
+  stand_in_set(-1, "link_latency_ns", 20'000'000);
+  on_ranks(2, [&](int rank, Gpu& gpu, ncclComm_t communicator) {
+    if (rank == 1) stand_in_compute(rank, gpu.stream, 30'000'000);
+    launch_empty(communicator, gpu);
+    cuStreamSynchronize(gpu.stream);
+    EXPECT_GE(elapsed(), 30ms + 20ms);
+  });
+}
+
+TEST_F(TimedStandIn, CommunicatorsShareTheLink) {
+  stand_in_set(0, "link_mb_per_s", 1);
+  stand_in_set(0, "pretended_size", 4);
+  const Gpu lanes[] = {Gpu(0), Gpu(0)};
+  const ncclComm_t communicators[] = {communicator_of_one(), communicator_of_one()};
+  std::vector<char> bytes(20'000);
+  for (int i : {0, 1}) {
+    ncclAllReduce(bytes.data(), bytes.data(), bytes.size(), ncclInt8, ncclSum, communicators[i],
+                  lanes[i].stream);
+  }
+  for (const Gpu& lane : lanes) cuStreamSynchronize(lane.stream);
+  EXPECT_GE(elapsed(), 2 * 30ms);
+  for (ncclComm_t each : communicators) ncclCommAbort(each);
+}
+
+TEST_F(TimedStandIn, TheHostRunsAheadOfTheDefaultStream) {
+  std::mutex gate;
+  std::unique_lock closed(gate);
+  const Gpu gpu(0);
+  const auto pass = [](void* mutex) { std::lock_guard lock(*static_cast<std::mutex*>(mutex)); };
+  cuLaunchHostFunc(gpu.stream, pass, &gate);
+  cuEventRecord(gpu.event, gpu.stream);
+  cuStreamWaitEvent(nullptr, gpu.event, 0);
+  EXPECT_EQ(cuStreamQuery(nullptr), CUDA_ERROR_NOT_READY);
+  closed.unlock();
 }
 
 }  // namespace

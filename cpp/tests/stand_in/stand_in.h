@@ -35,7 +35,7 @@ void stand_in_reset(void);
 //   memory_limit       the bytes of the device, for cuMemAlloc and communicators (80 GiB)
 //   foreign_memory     1: unknown addresses are host memory that counts as device memory, and
 //                      the host's own code is the default stream's work: cuStreamWaitEvent on that
-//                      stream blocks, unless the device is held, and is not one of the host_waits
+//                      stream blocks, unless the device is held or timed. That is no host wait.
 //   hold_ms            N: work enqueued from now on runs only once the host waits for it, whatever
 //                      peers need. A synchronization is such a wait, and so are queries of one
 //                      point that have gone on for N ms. 0 releases everything.
@@ -48,6 +48,18 @@ void stand_in_reset(void);
 //   hang_abort         1: ncclCommAbort never returns; its collectives end at the next reset
 //   sticky_error       1: queries, launches and copies give CUDA_ERROR_ILLEGAL_ADDRESS
 //   report_dead_peers  1: waiting for a rank whose process died gives ncclRemoteError (1)
+//
+// These are for simulations. All are 0 at first, and a rate of 0 is unlimited.
+//
+//   timed              1, on all ranks: kernels, copies and collectives touch no data and only take
+//                      time, with no seeded delays. No scan finds an overflow. A group with sends
+//                      or receives still moves its data, however long that takes.
+//   kernel_ns          what a kernel or a copy takes besides the time for its bytes
+//   memory_mb_per_s    for the bytes that a kernel reads and writes. Kernels take turns.
+//   pcie_mb_per_s      for copies to and from the host
+//   link_latency_ns    of a collective
+//   link_mb_per_s      the bus bandwidth, which all communicators of the device share
+//   pretended_size     the n by which an allreduce sends 2(n-1)/n of its bytes, if not the real one
 //
 // The sends and receives of one group on one communicator count as one collective, here and in the
 // counters. The two versions are those of the calling thread's device, or else of device 0.
@@ -71,6 +83,9 @@ long stand_in_count(int device, const char* counter);
 
 // The illegal things done since the last call, one a line. Valid until this thread's next call.
 const char* stand_in_take_violations(void);
+
+// Enqueues a kernel of the caller's own, which only takes time. It needs no context.
+CUresult stand_in_compute(int device, CUstream stream, long nanoseconds);
 
 // Copy at once, ordered with no stream.
 void stand_in_read(void* host, CUdeviceptr from, size_t bytes);

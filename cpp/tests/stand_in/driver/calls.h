@@ -78,7 +78,8 @@ class Handles {
 StreamPtr find_stream(CUstream handle, int device = kNoDevice);
 // For a call that adds work, which needs the stream's context to be current.
 StreamPtr find_stream_in_context(CUstream handle);
-// Enqueues a kernel, a copy or a host function, unless the device has failed.
-CUresult launch(const StreamPtr& stream, std::function<void()> run);
+// Enqueues a kernel, a copy or a host function, unless the device has failed. A timed device
+// follows `timing` instead of running it, if there is one.
+CUresult launch(const StreamPtr& stream, Timing timing, std::function<void()> run);
 
 }  // namespace stand_in

@@ -31,6 +31,13 @@ enum class Option {
   kReportDeadPeers,
   kHoldMs,
   kHost,
+  kTimed,
+  kKernelNs,
+  kMemoryMbPerS,
+  kPcieMbPerS,
+  kLinkLatencyNs,
+  kLinkMbPerS,
+  kPretendedSize,
 };
 
 enum class Counter {

@@ -27,10 +27,10 @@ void write_from(uint64_t to, const void* host, size_t bytes, int device, const c
 }
 
 CUresult launch_copy(const StreamPtr& stream, uint64_t to, uint64_t from, size_t bytes,
-                     const char* who) {
+                     const char* who, Timing timing) {
   require(to + bytes <= from || from + bytes <= to, CUDA_ERROR_INVALID_VALUE,
           "the source and the destination overlap");
-  return launch(stream, [=, device = device_of(stream)] {
+  return launch(stream, std::move(timing), [=, device = device_of(stream)] {
     Accessor accessor(device, who);
     const char* source = accessor.find(from, bytes, "reads");
     transfer(accessor.find(to, bytes, "writes"), source, bytes);
@@ -90,9 +90,12 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
   return driver_call(name, [&] {
     const StreamPtr stream = find_stream_in_context(handle);
     require(from || bytes == 0, CUDA_ERROR_INVALID_VALUE, "the source is null");
-    if (!is_pageable(number_of(from))) return launch_copy(stream, to, number_of(from), bytes, name);
+    const Timing timing = copying_over_pcie(device_of(stream), bytes);
+    if (!is_pageable(number_of(from))) {
+      return launch_copy(stream, to, number_of(from), bytes, name, timing);
+    }
     const char* first = static_cast<const char*>(from);
-    return launch(stream,
+    return launch(stream, timing,
                   [=, device = device_of(stream), staged = std::vector(first, first + bytes)] {
                     write_from(to, staged.data(), bytes, device, name);
                   });
@@ -105,25 +108,33 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream ha
   return driver_call(name, [&] {
     const StreamPtr stream = find_stream_in_context(handle);
     require(to || bytes == 0, CUDA_ERROR_INVALID_VALUE, "the destination is null");
-    if (!is_pageable(number_of(to))) return launch_copy(stream, number_of(to), from, bytes, name);
     const int device = device_of(stream);
-    const CUresult result = launch(stream, [=] { read_into(to, from, bytes, device, name); });
+    const Timing timing = copying_over_pcie(device, bytes);
+    if (!is_pageable(number_of(to))) {
+      return launch_copy(stream, number_of(to), from, bytes, name, timing);
+    }
+    const CUresult result =
+        launch(stream, timing, [=] { read_into(to, from, bytes, device, name); });
     if (result == CUDA_SUCCESS) synchronize(device, end_of(stream));
     return result;
   });
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream handle) {
   const char* name = __func__;
-  return driver_call(
-      name, [&] { return launch_copy(find_stream_in_context(stream), to, from, bytes, name); });
+  return driver_call(name, [&] {
+    const StreamPtr stream = find_stream_in_context(handle);
+    return launch_copy(stream, to, from, bytes, name,
+                       accessing_memory(device_of(stream), 2 * bytes));
+  });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream handle) {
   const char* name = __func__;
   return driver_call(name, [&] {
     const StreamPtr stream = find_stream_in_context(handle);
-    return launch(stream, [=, device = device_of(stream)] {
+    const int device = device_of(stream);
+    return launch(stream, accessing_memory(device, bytes), [=] {
       Accessor accessor(device, name);
       if (char* found = accessor.find(to, bytes, "writes")) std::memset(found, value, bytes);
     });

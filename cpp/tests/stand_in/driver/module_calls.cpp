@@ -43,6 +43,18 @@ unsigned long number_after(const char* marker, const std::string& signature,
   return std::strtoul(signature.c_str() + found + std::strlen(marker), nullptr, 10);
 }
 
+// What it reads and writes with a full tile. A kernel's name says which types it works on.
+size_t bytes_of_block(const std::string& name) {
+  using namespace perseus::kernels;
+  const auto width_after = [&](size_t at) {
+    return std::strtoul(name.c_str() + name.find('f', at) + 1, nullptr, 10) / 8;
+  };
+  if (name == "copy_bytes") return 2 * kByteTile;
+  if (name.rfind("scan_", 0) == 0) return width_after(0) * kScanTile;
+  const size_t to = name.find("_to_");
+  return (to == std::string::npos ? 2 * sizeof(U64) : width_after(0) + width_after(to)) * kTile;
+}
+
 }  // namespace
 
 extern "C" {
@@ -109,10 +121,11 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, uns
     Launch argument;
     std::memcpy(&argument, parameters[0], sizeof argument);
     const uint64_t drawn = draw(device, blocks, function->launches++);
-    const CUresult result = launch(stream, [=] {
-      Accessor accessor(device, "kernel " + function->name);
-      run_kernel(function->kernel, argument, blocks, threads, drawn, accessor);
-    });
+    const CUresult result =
+        launch(stream, accessing_memory(device, blocks * bytes_of_block(function->name)), [=] {
+          Accessor accessor(device, "kernel " + function->name);
+          run_kernel(function->kernel, argument, blocks, threads, drawn, accessor);
+        });
     if (result == CUDA_SUCCESS) count(device, Counter::kKernelLaunches);
     return result;
   });

@@ -1,5 +1,6 @@
 // The entry points for streams and events.
 #include "tests/stand_in/driver/calls.h"
+#include "tests/stand_in/stand_in.h"
 
 namespace stand_in {
 namespace {
@@ -55,7 +56,7 @@ CUresult wait_on_host(int device, const Point& point) {
 bool is_played_by_host(const StreamPtr& stream) {
   const int device = device_of(stream);
   return option(device, Option::kForeignMemory) && !option(device, Option::kHoldMs) &&
-         stream == default_stream(device);
+         !is_timed(device) && stream == default_stream(device);
 }
 
 Work waiting_for(Point point) {
@@ -77,10 +78,14 @@ StreamPtr find_stream_in_context(CUstream handle) {
   return stream;
 }
 
-CUresult launch(const StreamPtr& stream, std::function<void()> run) {
+CUresult launch(const StreamPtr& stream, Timing timing, std::function<void()> run) {
   if (const CUresult failure = health_of(device_of(stream))) return failure;
   Work work;
-  work.run = std::move(run);
+  if (timing && is_timed(device_of(stream))) {
+    work.timing = std::move(timing);
+  } else {
+    work.run = std::move(run);
+  }
   enqueue(stream, std::move(work));
   return CUDA_SUCCESS;
 }
@@ -140,7 +145,7 @@ CUresult cuStreamSynchronize(CUstream handle) {
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
   return driver_call(__func__, [&] {
     require(function, CUDA_ERROR_INVALID_VALUE, "the function is null");
-    return launch(find_stream_in_context(stream), [=] { function(argument); });
+    return launch(find_stream_in_context(stream), nullptr, [=] { function(argument); });
   });
 }
 
@@ -183,6 +188,18 @@ CUresult cuEventSynchronize(CUevent handle) {
   return driver_call(__func__, [&] {
     const auto event = created_events().get(handle, "event");
     return wait_on_host(event->device, event->record());
+  });
+}
+
+CUresult stand_in_compute(int device, CUstream handle, long nanoseconds) {
+  return driver_call(__func__, [&] {
+    require(device >= 0 && device < kDevices, CUDA_ERROR_INVALID_DEVICE, "there is no such device");
+    require(nanoseconds >= 0, CUDA_ERROR_INVALID_VALUE, "the duration is negative");
+    const StreamPtr stream = find_stream(handle, device);
+    require(device_of(stream) == device, CUDA_ERROR_INVALID_HANDLE,
+            "the stream is another device's");
+    return launch(stream, computing(device, nanoseconds),
+                  [=] { sleep_until(now() + nanoseconds); });
   });
 }
 

@@ -1,21 +1,24 @@
 #include "tests/stand_in/driver/streams.h"
 
 #include <algorithm>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <utility>
 
 #include "tests/stand_in/driver/ledger.h"
 
 namespace stand_in {
 
-using Clock = std::chrono::steady_clock;
-
 struct Queued : Work {
-  std::optional<Clock::time_point> first_polled = {};
+  Time enqueued_at;
+  std::optional<Time> first_polled = {};
+};
+
+struct Span {
+  Time start, end;
 };
 
 struct Stream {
@@ -23,7 +26,8 @@ struct Stream {
   uint64_t number = 0;
   bool blocking = false;
   bool closed = false;
-  std::deque<Queued> queue;  // the work that has not ended
+  std::deque<Queued> queue;         // the work that has not ended
+  std::vector<Span> spans{{0, 0}};  // by position, of the work that has started
   uint64_t forced = 0, released = 0, started = 0, ended = 0;
   std::condition_variable has_work, has_moved;
 
@@ -89,16 +93,39 @@ void await(Lock& lock, const Point& point, uint64_t Stream::* progress = &Stream
   point.stream->has_moved.wait(lock, [&] { return *point.stream.*progress >= point.position; });
 }
 
+Span span_of(const Point& point) {
+  return point.stream ? point.stream->spans[point.position] : Span{0, 0};
+}
+
+Time start_of(const Queued& work, const Stream& stream) {
+  Time start =
+      std::max({work.enqueued_at, stream.spans.back().end, span_of(work.after_start_of).start});
+  for (const Point& point : work.after_end_of) start = std::max(start, span_of(point).end);
+  return start;
+}
+
+// Returns its end.
+Time perform(Work& work, Time start) {
+  if (const Timing timing = std::exchange(work.timing, nullptr)) {
+    const Time end = timing(start);
+    sleep_until(end);
+    return end;
+  }
+  if (!work.run) return start;
+  std::exchange(work.run, nullptr)();
+  return now();
+}
+
 void run_next(Lock& lock, Stream& stream) {
   auto& device = the<Scheduler>().devices[stream.device];
-  Work work = std::move(stream.queue.front());
+  Queued work = std::move(stream.queue.front());
   for (const Point& point : work.after_end_of) await(lock, point);
   await(lock, work.after_start_of, &Stream::started);
 
   // The delay comes before the slot, so that streams which race for it win in varying order.
   const uint64_t drawn = draw(stream.device, stream.number, stream.ended);
   lock.unlock();
-  dawdle(drawn);
+  if (!is_timed(stream.device)) dawdle(drawn);
   lock.lock();
   if (work.takes_collective_slot) {
     device.has_slot.wait(
@@ -106,12 +133,14 @@ void run_next(Lock& lock, Stream& stream) {
     ++device.slots_taken;
     stream.has_moved.notify_all();
   }
+  const Time start = start_of(work, stream);
+  stream.spans.push_back({start, start});
   ++stream.started;
 
   lock.unlock();
-  if (work.run) work.run();
-  work.run = nullptr;
+  const Time end = perform(work, start);
   lock.lock();
+  stream.spans.back().end = end;
 
   if (work.takes_collective_slot) {
     --device.slots_taken;
@@ -182,7 +211,7 @@ Point enqueue(const StreamPtr& stream, Work work) {
       work.after_end_of.push_back({other, other->enqueued()});
     }
   }
-  stream->queue.push_back({std::move(work)});
+  stream->queue.push_back({std::move(work), now()});
   follow_options(stream);
   return {stream, stream->enqueued()};
 }
@@ -208,11 +237,11 @@ bool poll(const Point& point) {
   if (!point.stream || point.stream->ended >= point.position) return true;
   force(point);
   Stream& stream = *point.stream;
-  const std::chrono::milliseconds hold(option(stream.device, Option::kHoldMs));
-  if (stream.released >= point.position || hold.count() == 0) return false;
+  const Time hold = option(stream.device, Option::kHoldMs) * 1'000'000;
+  if (stream.released >= point.position || hold == 0) return false;
   auto& since = stream.queue[point.position - 1 - stream.ended].first_polled;
-  if (!since) since = Clock::now();
-  if (Clock::now() - *since >= hold) {
+  if (!since) since = now();
+  if (now() - *since >= hold) {
     count(stream.device, Counter::kHostWaits);
     force_and_release(point);
   }

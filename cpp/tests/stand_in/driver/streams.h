@@ -10,6 +10,8 @@
 #include <memory>
 #include <vector>
 
+#include "tests/stand_in/driver/timeline.h"
+
 namespace stand_in {
 
 struct Stream;
@@ -26,6 +28,7 @@ struct Work {
   std::vector<Point> after_end_of;
   Point after_start_of;
   bool takes_collective_slot = false;
+  Timing timing = nullptr;  // in place of `run`
 };
 
 // A blocking stream takes turns with its device's default stream.

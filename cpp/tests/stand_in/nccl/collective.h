@@ -48,7 +48,9 @@ void require_same_order(const Announcement& ours, const Announcement& theirs, in
 ncclResult_t launch_group(std::vector<Collective> group);
 
 // Runs the communicator's oldest collective, which this rank has announced. As in NCCL, one that
-// fails does not return before the communicator is aborted.
-void run_collective(const Collective& collective, const Communicator::Launched& launched);
+// fails does not return before the communicator is aborted. With a `start` it moves no data, and
+// advances that to the time at which it ends.
+void run_collective(const Collective& collective, const Communicator::Launched& launched,
+                    Time* start);
 
 }  // namespace stand_in

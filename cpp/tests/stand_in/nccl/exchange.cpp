@@ -79,6 +79,15 @@ void take_chunks(const Collective& collective, uint64_t step, size_t begin, size
   }
 }
 
+// Returns false if the communicator is aborted before all ranks have taken it.
+bool take_step(Communicator& communicator) {
+  const uint64_t step = ++communicator.own_seat().steps;
+  if (all_reached(communicator, &Seat::steps, step)) {
+    communicator.segment.commons().progress.strike();
+  }
+  return await_peers(communicator, &Seat::steps, step);
+}
+
 void move_data(const Collective& collective) {
   Communicator& communicator = *collective.communicator;
   Seat& seat = communicator.own_seat();
@@ -101,14 +110,35 @@ void move_data(const Collective& collective) {
     } else if (collective.sends()) {
       std::memset(seat.chunks[step % 2], kPoison, end - begin);
     }
-    seat.steps = step;
-    if (all_reached(communicator, &Seat::steps, step)) {
-      communicator.segment.commons().progress.strike();
-    }
-    if (!await_peers(communicator, &Seat::steps, step)) return;
+    if (!take_step(communicator)) return;
     if (out) take_chunks(collective, step, begin, end, out);
     begin = end;
   } while (begin < bytes);
+}
+
+// What a ring sends over each link, by which nccl-tests defines the bus bandwidth.
+double bytes_on_link(const Collective& collective) {
+  const long pretended = option(collective.communicator->device, Option::kPretendedSize);
+  const double ranks = pretended ? pretended : collective.communicator->size;
+  const double bytes = std::max(collective.send_bytes(), collective.receive_bytes());
+  const Kind kind = collective.signature.kind;
+  if (kind == Kind::kBroadcast || kind == Kind::kReduce) return bytes;
+  return bytes * (kind == Kind::kAllReduce ? 2 : 1) * (ranks - 1) / ranks;
+}
+
+// It starts once the last rank has come. Rank 0 alone books the link, so that all get one end.
+Time agree_on_end(const Collective& collective, Time start) {
+  Communicator& communicator = *collective.communicator;
+  std::atomic<Time>& end = communicator.segment.commons().ends_at;
+  communicator.own_seat().starts_at = start;
+  if (!take_step(communicator)) return now();
+  if (communicator.rank == 0) {
+    for (int rank = 1; rank < communicator.size; ++rank) {
+      start = std::max<Time>(start, communicator.segment.seat(rank).starts_at);
+    }
+    end = using_link(communicator.device, bytes_on_link(collective))(start);
+  }
+  return take_step(communicator) ? end.load() : now();
 }
 
 void demand_of_peers(Commons& commons, uint64_t number) {
@@ -136,7 +166,8 @@ void require_same_order(const Announcement& ours, const Announcement& theirs, in
   }
 }
 
-void run_collective(const Collective& collective, const Communicator::Launched& launched) {
+void run_collective(const Collective& collective, const Communicator::Launched& launched,
+                    Time* start) {
   const uint64_t number = launched.number;
   Communicator& communicator = *collective.communicator;
   if (communicator.aborted) return;
@@ -148,7 +179,8 @@ void run_collective(const Collective& collective, const Communicator::Launched& 
     if (!launched.transfers.empty()) return run_transfers(communicator, launched.transfers, number);
     if (!await_peers(communicator, &Seat::announced, number)) return;
     compare_announcements(communicator, number);
-    move_data(collective);
+    if (!start) return move_data(collective);
+    *start = agree_on_end(collective, *start);
   } catch (const Failure& failure) {
     communicator.fail(failure);
     communicator.wait_for_abort();

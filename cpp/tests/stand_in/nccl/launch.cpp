@@ -82,13 +82,13 @@ void serve_demand(CommunicatorPtr communicator) {
   }
 }
 
-void run_launch(const std::vector<Collective>& collectives) {
+void run_launch(const std::vector<Collective>& collectives, Time* start) {
   for (const Collective& collective : collectives) {
     Communicator& communicator = *collective.communicator;
     auto lock = lock_registry();
     const Communicator::Launched& oldest = communicator.running.front();
     lock.unlock();
-    run_collective(collective, oldest);
+    run_collective(collective, oldest, start);
     lock.lock();
     communicator.running.pop_front();
     announce_oldest(communicator);
@@ -100,7 +100,15 @@ void launch_on_device(int device, const std::vector<Collective>& collectives) {
   const StreamPtr& stream = collectives.front().stream;
   Work work;
   work.takes_collective_slot = true;
-  work.run = [collectives] { run_launch(collectives); };
+  const auto has_transfers = [](const Collective& each) { return !each.transfers.empty(); };
+  if (is_timed(device) && std::none_of(collectives.begin(), collectives.end(), has_transfers)) {
+    work.timing = [collectives](Time time) {
+      run_launch(collectives, &time);
+      return time;
+    };
+  } else {
+    work.run = [collectives] { run_launch(collectives, nullptr); };
+  }
   bool ordered = false;
   for (const Collective& collective : collectives) {
     const auto& running = collective.communicator->running;

@@ -40,7 +40,8 @@ Launching::Launching(const std::vector<Collective>& group) {
   }
   // A launch takes time, in which a second thread can be caught.
   thread_local uint64_t launches = 0;
-  dawdle(draw(group.front().communicator->device, ~uint64_t{0}, launches++));
+  const int device = group.front().communicator->device;
+  if (!is_timed(device)) dawdle(draw(device, ~uint64_t{0}, launches++));
 }
 
 Launching::~Launching() {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "tests/stand_in/driver/timeline.h"
 #include "tests/stand_in/nccl/official.h"
 
 namespace stand_in {
@@ -53,6 +54,7 @@ struct Seat {
   std::atomic<uint64_t> announced;  // the number of the collective in `announcement`
   Announcement announcement;
   std::atomic<uint64_t> steps;
+  std::atomic<Time> starts_at;  // of a timed collective
   // Steps alternate between the two, as a rank can be one step ahead of a reader.
   alignas(64) char chunks[2][kChunkBytes];
 };
@@ -73,6 +75,7 @@ struct alignas(64) Commons {
   Gong progress;
   std::atomic<uint64_t> demanded;  // the last collective that any rank has started
   Gong demand;
+  std::atomic<Time> ends_at;  // of a timed collective
 };
 
 class Segment {
