@@ -1,8 +1,6 @@
 """With `import perseus`, a DDP program gives what it gives on Gloo alone."""
 
-import contextlib
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +8,6 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
-from perseus.torch.compat import distributed
-from perseus.torch.ddp import hook
-from perseus.torch.reducer.rounds import Rounds
 from support import gpu
 from support.ddp_programs import PROGRAMS, train
 from support.groups import EXACT, HAS_BACKEND, TURNED_OFF, counting_rounds, raises, run_in_group
@@ -123,29 +118,6 @@ def test_between_hosts_buckets_are_smaller_but_not_for_the_users_hook(pools):
         return train(ours, range(3), width=600), train(theirs, range(3), width=600), sizes
 
     assert_as_on_gloo(pools[GLOO_HOSTS].configure(**EXACT), program)
-
-
-@pytest.mark.parametrize("company", ["GPU, alone", "GPU, beside torch's NCCL"])
-def test_buckets_leave_early_only_after_a_quiet_pass(pools, company):
-    def count_early_sends():
-        ddp, calls, early = Ddp(network(600, 6), bucket_cap_mb=1), [0], []
-        if "beside" in company:
-            ddp.module[4].weight.register_hook(lambda _: calls.append(calls[-1] + 1))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                mock.patch.object(distributed, "count_nccl_calls", lambda: calls[-1:])
-            )
-            stack.enter_context(mock.patch.object(hook, "current", mock.Mock(running=lambda: None)))
-            sends = stack.enter_context(mock.patch.object(Rounds, "start_complete_buckets"))
-            for step in range(4):
-                sends.reset_mock()
-                train(ddp, [step], width=600)
-                early.append(sends.called)
-        return early
-
-    job = pools[THREE_RANKS].configure(**KINDS["GPU, NCCL"][1])
-    for early in run_in_group(job, "gloo", count_early_sends):
-        assert early[1:] == [False, *["alone" in company] * 2]
 
 
 def test_a_lone_rank_is_left_alone(pools):

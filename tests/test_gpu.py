@@ -19,6 +19,8 @@ from support.training import loss_of, matches_one_process, network, sgd
 
 pytestmark = pytest.mark.gpu
 
+NCCL = r"NCCL 2\.\d+\.\d+, flat; "
+
 
 @pytest.fixture(scope="module", params=["GPU, NCCL, 2 ranks", "GPU, CPU-Reduce, 2 ranks"])
 def kind_of_job(request):
@@ -96,11 +98,17 @@ def test_a_lone_rank(pools):
 @pytest.mark.parametrize(
     ("variables", "line"),
     [
-        (gpu.variables(), r"NCCL 2\.\d+\.\d+, flat; 4 lanes.*; wire format FP16 x 10\n"),
+        (gpu.variables(), f"{NCCL}1 lane; wire format FP32, since the GPUs are in one host\n"),
+        (gpu.variables(hosts=[0, 1], rdma=True), f"{NCCL}.*FP32, since the hosts have RDMA\n"),
+        (gpu.variables(hosts=[0, 1]), f"{NCCL}.*FP16 x 10, since host .* has no RDMA and .* TCP\n"),
+        (
+            {**gpu.variables(), "AIAK_FP16_COMPRESSION": "2", "PERSEUS_ALLREDUCE_STREAMS": "3"},
+            f"{NCCL}up to 3 lanes.*; wire format BF16, as AIAK_FP16_COMPRESSION asks\n",
+        ),
         (gpu.variables(nccl=False), "CPU-Reduce.* because rank 1 .*shares a GPU with rank 0"),
         ({**gpu.variables(), "PERSEUS_GPU_TRANSPORT": "cpu"}, "CPU-Reduce.*TRANSPORT is cpu\n"),
     ],
-    ids=["NCCL", "shared GPU", "chosen"],
+    ids=["one host", "RDMA", "TCP", "compressed", "shared GPU", "chosen"],
 )
 def test_rank_0_says_how_gpu_tensors_travel(pools, variables, line):
     pools[TWO_RANKS].forget_job()

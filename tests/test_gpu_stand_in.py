@@ -9,7 +9,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
 
 import perseus.torch.horovod as hvd
 from perseus.torch import cuda
@@ -76,27 +75,6 @@ assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 2
 
 
 @pytest.mark.parametrize(
-    ("before", "given", "expected"),
-    [
-        ("", "", "1 True"),
-        ("", "0", "0 False"),
-        ("sys.modules['torch.cuda'] = Mock()", "", "1 False"),
-        ("sys.modules['torch.cuda'] = Mock()", "1", "1 True"),
-    ],
-    ids=["unset", "switched off", "after CUDA's start", "set from outside"],
-)
-def test_importing_asks_nccl_for_launch_order(before, given, expected):
-    script = f"""
-import os, sys
-from unittest.mock import Mock
-{before}
-from perseus.job import nccl
-print(os.environ["NCCL_LAUNCH_ORDER_IMPLICIT"], nccl.orders_launches())
-"""
-    assert run_alone(script, NCCL_LAUNCH_ORDER_IMPLICIT=given).strip() == expected
-
-
-@pytest.mark.parametrize(
     ("ours", "nccls", "expected"),
     [("", "", "=eth0"), ("", "^docker", "^docker"), ("lo,eth0", "^docker", "=lo,eth0")],
 )
@@ -119,7 +97,7 @@ def test_init_makes_no_cuda_call_and_shutdown_frees_everything(job):
         hvd.barrier()
         assert gpu.count("driver_calls") == 0
         hvd.allreduce(torch.ones(1))
-        assert gpu.count("communicators") == 4
+        assert gpu.count("communicators") == 1
         hvd.barrier()
         hvd.shutdown()
         kinds = ("allocations", "streams", "events", "communicators", "contexts")
@@ -127,36 +105,3 @@ def test_init_makes_no_cuda_call_and_shutdown_frees_everything(job):
 
     job.forget_job()
     job.run(restart)
-
-
-def test_a_tensor_on_another_gpu(job):
-    def reduce():
-        hvd.allreduce(torch.ones(1))
-        if hvd.rank() == 0:
-            with pytest.raises(hvd.MismatchError, match=r"rank 1: raised.* is on cuda:5"):
-                hvd.allreduce(torch.ones(1))
-        else:
-            elsewhere = mock.patch.object(cuda, "device_of", lambda _: 5)
-            with elsewhere, pytest.raises(ValueError, match=r"cuda:5.*earlier ones were on cuda:1"):
-                hvd.allreduce(torch.ones(1))
-        assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 2
-
-    job.run(reduce)
-
-
-def test_a_parameter_on_another_gpu(job):
-    def step():
-        hvd.allreduce(torch.ones(1))
-        model = nn.Linear(2, 2)
-        optimizer = hvd.DistributedOptimizer(
-            torch.optim.SGD(model.parameters(), lr=1), model.named_parameters()
-        )
-        stray = model.bias if hvd.rank() == 1 else None
-        with (
-            mock.patch.object(cuda, "device_of", lambda each: 5 if each is stray else hvd.rank()),
-            pytest.raises([hvd.MismatchError, ValueError][hvd.rank()], match=r"'bias'.* cuda:5"),
-        ):
-            model(torch.ones(2)).sum().backward()
-        optimizer.zero_grad()
-
-    job.run(step)

@@ -19,7 +19,7 @@ COMPRESSING = {
     "Gloo, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
     "MPI, everywhere": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "MPI, mixed": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2"}),
-    "GPU, NCCL, unset": (THREE_RANKS, gpu.variables(seed=5)),
+    "GPU, NCCL, unset": (THREE_RANKS, gpu.variables(hosts=[0, 0, 1], seed=5)),
     "GPU, NCCL, mixed on uneven hosts": (
         FOUR_RANKS,
         {"PERSEUS_ALLREDUCE_DTYPE": "2", **gpu.variables(hosts=[0, 1, 1, 1], seed=6, lazy=1)},

@@ -19,7 +19,16 @@ struct Ticket {
   };
 
   // The engine's own events have keys that no name hashes to.
-  enum Event : uint64_t { kStandstill, kLeave, kDrained, kGpuStall, kJoin, kReplays, kEventCount };
+  enum Event : uint64_t {
+    kStandstill,
+    kLeave,
+    kDrained,
+    kGpuStall,
+    kJoin,
+    kReplays,
+    kSeveralGpus,
+    kEventCount
+  };
   // The signature of kLeave is the rank, and this bit if an exception ended its program.
   static constexpr uint64_t kHasRaised = uint64_t{1} << 32;
 

@@ -51,7 +51,7 @@ Request request_for(Kind kind, std::string name, std::string type_name = {}, Sha
 Request make_reduction(std::string type_name, DType type, ReduceOp op, bool average, Adasum adasum,
                        double prescale, double postscale, Compress compress, DType compressed_type,
                        double compression_scale, bool check_finite, std::optional<int> lanes,
-                       bool is_flat, bool is_gradient) {
+                       bool is_flat, bool is_gradient, bool is_native) {
   Request request = request_for(Kind::Allreduce, {}, std::move(type_name));
   request.type = type;
   request.op = op;
@@ -66,6 +66,7 @@ Request make_reduction(std::string type_name, DType type, ReduceOp op, bool aver
   request.lanes = lanes.value_or(kAllLanes);
   request.is_flat = is_flat;
   request.is_gradient = is_gradient;
+  request.is_native = is_native;
   return request;
 }
 
@@ -79,14 +80,18 @@ auto submit_allreduce(Channel& channel, Request request, std::string name, Shape
 
 auto submit_bucket(Channel& channel, Request request, std::string name,
                    const std::vector<Address>& in, const std::vector<Address>& out,
-                   const Counts& counts, Place place, py::object owners) {
+                   const Counts& counts, Place place, py::object owners, bool in_order) {
   request.name = std::move(name);
   request.shape = {0};
   for (size_t i = 0; i < in.size(); ++i) {
     request.segments.push_back({pointer(in[i]), pointer(out.at(i)), counts.at(i)});
     request.shape[0] += static_cast<int64_t>(counts[i]);
   }
-  return channel.submit(std::move(request), std::move(place), std::move(owners), false);
+  if (!in_order)
+    return channel.submit(std::move(request), std::move(place), std::move(owners), false);
+  request.set = channel.set;
+  request.gpu = gpu_of(std::move(place));
+  return channel.rank->submit_in_order(std::move(request), std::move(owners), channel.limit);
 }
 
 auto submit_reducescatter(Channel& channel, Request request, std::string name, Shape shape,
@@ -178,6 +183,7 @@ auto submit_allgather_into(Channel& channel, std::string type_name, size_t eleme
   if (!request.ragged) {
     element_bytes *= count;
     room.assign(room.size(), 1);
+    request.has_output = true;
   }
   set_output(request, in, out, element_bytes, std::move(room));
   return channel.submit(std::move(request), std::move(place), std::move(owners), wait);
@@ -230,13 +236,18 @@ void define_channel(py::module_& module) {
       .def(py::init(&make_reduction), arg("type_name"), arg("type"), arg("op"), arg("average"),
            arg("adasum"), arg("prescale"), arg("postscale"), arg("compress"),
            arg("compressed_type"), arg("compression_scale"), arg("check_finite"), arg("lanes"),
-           arg("is_flat"), arg("is_gradient"));
+           arg("is_flat"), arg("is_gradient"), arg("is_native"));
   py::class_<Handle>(module, "Handle")
       .def("is_finished", &Handle::is_finished)
       .def("is_done", &Handle::is_done)
       .def("is_withdrawn", &Handle::is_withdrawn)
       .def("wait", &Handle::wait, arg("give_way") = 0, arg("seconds") = -1.0,
            arg("is_passive") = false)
+      .def("order", &Handle::order, arg("current_stream"), arg("own_streams_too") = false,
+           arg("is_passive") = false)
+      .def("record", &Handle::record)
+      .def("has_overflowed", &Handle::has_overflowed)
+      .def("resend", &Handle::resend)
       .def("withdraw", &Handle::withdraw)
       .def("inputs_not_finite",
            [](const Handle& handle) { return not_finite(handle, &Segment::in_is_finite); })
@@ -246,6 +257,7 @@ void define_channel(py::module_& module) {
       .def(py::init<std::shared_ptr<Rank>, uint32_t>())
       .def("collector", [](const Channel& c) { return Channel{c.rank, c.set, true}; })
       .def("limit_waits", [](Channel& c, double seconds) { c.limit = from_seconds(seconds); })
+      .def("gpu_lanes", [](Channel& c) { return c.rank->engine().gpu_lanes(c.set); })
       .def("allreduce", submit_allreduce)
       .def("allreduce_bucket", submit_bucket)
       .def("reducescatter", submit_reducescatter)

@@ -10,6 +10,7 @@
 #include "bindings/channel.h"
 #include "bindings/forked_mpi.h"
 #include "bindings/gradient_hooks.h"
+#include "bindings/python_errors.h"
 #include "bindings/python_gpu.h"
 #include "bindings/python_transport.h"
 #include "bindings/rank.h"
@@ -85,19 +86,14 @@ long checked(long result) {
 }
 
 void translate_errors(std::exception_ptr error) {
-  const auto raise = [](const char* type, const std::exception& cause) {
-    // A name, or a transport's message, need not be valid UTF-8.
-    const auto text = py::bytes(cause.what()).attr("decode")("utf-8", "replace");
-    PyErr_SetObject(py::module_::import("perseus.errors").attr(type).ptr(), text.ptr());
-  };
   try {
     std::rethrow_exception(error);
   } catch (const ShutdownError& cause) {
-    raise("ShutdownError", cause);
+    set_error("ShutdownError", cause.what());
   } catch (const JobError& cause) {
-    raise("HorovodInternalError", cause);
+    set_error("HorovodInternalError", cause.what());
   } catch (const MismatchError& cause) {
-    raise("MismatchError", cause);
+    set_error("MismatchError", cause.what());
   }
 }
 
@@ -124,8 +120,7 @@ void define_enums(py::module_& module) {
   py::enum_<Compress>(module, "Compress")
       .value("NOWHERE", Compress::Nowhere)
       .value("BETWEEN_HOSTS", Compress::BetweenHosts)
-      .value("EVERYWHERE", Compress::Everywhere)
-      .value("OUTSIDE_SHARED_MEMORY", Compress::OutsideSharedMemory);
+      .value("EVERYWHERE", Compress::Everywhere);
   py::enum_<Kind>(module, "Kind")
       .value("ALLREDUCE", Kind::Allreduce)
       .value("ALLGATHER", Kind::Allgather)
@@ -174,9 +169,19 @@ void define_setup(py::module_& module) {
 void define_engine(py::module_& module) {
   module.def("batching_hook", batching_hook);
   module.def("gated_hook", gated_hook);
+  py::class_<Event>(module, "Event").def("order", &Event::order);
   py::class_<Rank, std::shared_ptr<Rank>>(module, "Engine")
-      .def("claim_gpu", [](Rank& rank, int device) { rank.engine().claim_gpu(device); })
-      .def("claimed_gpu", [](Rank& rank) { return rank.engine().claimed_gpu(); })
+      .def("claim_gpu", [](Rank& rank, int device) { rank.engine().gpu().mark({device, {}}); })
+      .def("first_gpu", [](Rank& rank) { return rank.engine().gpu().home(); })
+      .def("is_capturing",
+           [](Rank& rank, int device, uintptr_t stream) {
+             return rank.engine().gpu().is_capturing({device, {stream}});
+           })
+      .def("record", [](std::shared_ptr<Rank> rank, int device,
+                        uintptr_t stream) { return Event(std::move(rank), {device, {stream}}); })
+      .def("launch_digest", [](Rank& rank) { return rank.engine().program_order().digest; })
+      .def("confirm", &Rank::confirm)
+      .def("has_unheard_failure", &Rank::has_unheard_failure)
       .def("join", &Rank::join)
       .def("say_farewell", &Rank::say_farewell)
       .def("add_set", &Rank::add_set)

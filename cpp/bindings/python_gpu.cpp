@@ -33,24 +33,32 @@ GpuOptions gpu_options_from(py::handle setup) {
   options.transport = static_cast<GpuTransport>(setup.attr("transport").cast<int>());
   options.two_level = setup.attr("two_level").cast<bool>();
   options.two_networks = setup.attr("two_networks").cast<bool>();
+  options.fits_lanes = setup.attr("fits_lanes").cast<bool>();
   options.prepare_nccl = [setup] {
     return call_python([&] {
-      const auto [chosen, paths, ordered] =
-          setup.attr("prepare_nccl")().cast<std::tuple<std::string, Paths, bool>>();
-      return NcclEnvironment{{chosen, paths}, ordered};
+      const auto [chosen, paths, order, free] =
+          setup.attr("prepare_nccl")().cast<std::tuple<std::string, Paths, int, uint64_t>>();
+      return NcclEnvironment{{chosen, paths}, static_cast<LaunchOrder>(order), free};
     });
   };
+  options.before_connecting = [setup](bool orders_launches) {
+    call_python([&] { setup.attr("before_connecting")(orders_launches); });
+  };
   options.announce = [setup](const Route& route) {
-    if (route.way == Route::kAlone) return;
-    call_python([&] {
-      setup.attr("announce")(route.way == Route::kNccl, route.words, route.two_level,
-                             route.orders_launches);
-    });
+    if (route.way != Route::kAlone) call_python([&] { setup.attr("announce")(route); });
   };
   return options;
 }
 
 void define_gpu(py::module_& module) {
+  py::class_<Route>(module, "GpuRoute")
+      .def_property_readonly("uses_nccl", [](const Route& r) { return r.way == Route::kNccl; })
+      .def_readonly("words", &Route::words)
+      .def_readonly("two_level", &Route::two_level)
+      .def_readonly("orders_launches", &Route::orders_launches)
+      .def_readonly("two_networks", &Route::two_networks)
+      .def_readonly("lanes", &Route::lanes)
+      .def_readonly("is_short_of_shared_memory", &Route::is_short_of_shared_memory);
   module.def("usable_driver_version", usable_driver_version);
   module.def("usable_nccl_version", usable_nccl_version);
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <set>
 
 #include "bindings/python_transport.h"
 
@@ -40,6 +41,12 @@ bool is_ctrl_c_pending() {
 auto key_of(const Request& r) { return std::tie(r.set, r.kind, r.is_group, r.name); }
 
 thread_local int own_waiting_count = 0;
+thread_local bool is_helper = false;  // it has waited passively, so the program does not run on it
+
+Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
+  options.gpu.interrupt = [alarm](const std::string& cause) { alarm->ring(cause); };
+  return options;
+}
 
 }  // namespace
 
@@ -58,6 +65,35 @@ class Rank::Waiting {
   Rank& rank_;
 };
 
+template <typename Call>
+auto Rank::wait(WaitOptions options, Call call) {
+  options.interrupt = raise_pending_signals;
+  options.wants_out = is_ctrl_c_pending;
+  Engine& running = engine();
+  try {
+    const Waiting waiting(*this);
+    py::gil_scoped_release no_gil;
+    return call(running, options);
+  } catch (const JobError& error) {
+    note_ending(error);
+    raise_pending_signals();  // one may be the cause
+    throw;
+  }
+}
+
+Event::Event(std::shared_ptr<Rank> rank, GpuPlace place)
+    : rank_(std::move(rank)),
+      place_(std::move(place)),
+      marks_(rank_->engine().gpu().mark(place_)) {}
+
+void Event::order(const py::function& current_stream) const {
+  const GpuPlace place{place_.device, {current_stream(place_.device).cast<uintptr_t>()}};
+  if (place.streams == place_.streams) return;
+  Gpu& gpu = rank_->engine().gpu();
+  py::gil_scoped_release no_gil;
+  gpu.make_wait(place, marks_);
+}
+
 Handle::Handle(std::shared_ptr<Rank> rank, OperationPtr operation, py::object owners,
                Duration limit)
     : rank_(std::move(rank)),
@@ -66,7 +102,8 @@ Handle::Handle(std::shared_ptr<Rank> rank, OperationPtr operation, py::object ow
       limit_(limit) {}
 
 Handle::~Handle() {
-  if (!operation_->is_finished()) rank_->adopt(std::move(operation_), std::move(owners_));
+  if (owners_ && !operation_->is_finished())
+    rank_->adopt(std::move(operation_), std::move(owners_));
 }
 
 bool Handle::is_finished() const {
@@ -76,22 +113,64 @@ bool Handle::is_finished() const {
 }
 
 bool Handle::wait(int give_way, double seconds, bool is_passive) {
-  if (!is_passive) rank_->note_wait();  // a helper's thread comes here at a time of its own
-  try {
-    if (!is_finished() || operation_->is_attended) {
-      WaitOptions options{give_way};
-      if (seconds >= 0) options.at_most = from_seconds(seconds);
-      options.is_passive = is_passive;
-      options.limit = limit_;
-      if (!rank_->wait(operation_, std::move(options))) return false;
-    }
-    operation_->throw_if_failed();
-  } catch (const JobError& error) {
-    rank_->note_ending(error);
-    raise_pending_signals();  // one may be the cause
-    throw;
+  WaitOptions options{give_way};
+  if (seconds >= 0) options.at_most = from_seconds(seconds);
+  options.is_passive = is_passive;
+  return wait_with(std::move(options));
+}
+
+bool Handle::wait_with(WaitOptions options) {
+  // A helper's thread comes here at a time of its own.
+  options.is_passive ? void(is_helper = true) : rank_->note_wait();
+  if (is_finished() && !operation_->is_attended &&
+      operation_->state() != Operation::State::Failed) {
+    return true;
   }
-  return true;
+  options.limit = limit_;
+  return rank_->wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
+    return engine.wait(operation_, given);
+  });
+}
+
+// Torch gives freed memory out again only to the stream that it came from. So once the request's
+// own streams wait, the tensors need not be kept, however far ahead the host is.
+void Handle::order(const py::function& current_stream, bool own_streams_too, bool is_passive) {
+  WaitOptions options;
+  options.is_passive = is_passive;
+  options.until = Operation::Stage::Queued;
+  wait_with(options);
+  if (operation_->state() == Operation::State::Done || is_withdrawn()) {
+    if (!has_overflowed()) owners_ = py::object();
+    return;
+  }
+  std::vector<GpuPlace> places = operation_->places;
+  bool covers_own = true;
+  for (GpuPlace& place : places) {
+    std::set<uintptr_t> streams{current_stream(place.device).cast<uintptr_t>()};
+    if (own_streams_too) streams.insert(place.streams.begin(), place.streams.end());
+    for (uintptr_t own : place.streams) covers_own &= streams.count(own) > 0;
+    place.streams.assign(streams.begin(), streams.end());
+  }
+  rank_->wait(options,
+              [&](Engine& engine, const auto&) { engine.order_after(operation_, places); });
+  if (covers_own) owners_ = py::object();
+}
+
+std::vector<Event> Handle::record(const py::function& current_stream) const {
+  std::vector<Event> events;
+  for (const GpuPlace& place : operation_->places) {
+    const auto stream = current_stream(place.device).cast<uintptr_t>();
+    events.emplace_back(rank_, GpuPlace{place.device, {stream}});
+  }
+  return events;
+}
+
+void Handle::resend() {
+  WaitOptions options;
+  options.limit = limit_;
+  operation_ = rank_->wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
+    return engine.resend(*operation_, given);
+  });
 }
 
 void Handle::withdraw() { rank_->engine().withdraw(operation_); }
@@ -101,7 +180,8 @@ Rank::Rank(Topology topology, const Options& options, Wiring wiring, int memory_
     : borrowed_(std::move(borrowed)),
       layout_(topology, options),
       memory_fd_(Descriptor::duplicate(memory_fd)),
-      engine_(std::make_unique<Engine>(std::move(topology), options, std::move(wiring))),
+      engine_(std::make_unique<Engine>(std::move(topology), with_alarm(options, alarm_),
+                                       std::move(wiring))),
       forks_at_start_(forks) {}
 
 Rank::~Rank() {
@@ -130,6 +210,25 @@ std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wa
       std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners), limit);
   if (wait) handle->wait();
   return handle;
+}
+
+std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners, Duration limit) {
+  WaitOptions options;
+  options.limit = limit;
+  OperationPtr operation = wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
+    return engine.submit_in_order(std::move(request), given);
+  });
+  return std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners),
+                                  limit);
+}
+
+void Rank::confirm() {
+  wait({}, [](Engine& engine, const WaitOptions& options) { engine.confirm(options); });
+}
+
+void Rank::note_ending(const JobError& error) {
+  ending_ = error.what();
+  if (!is_helper) alarm_->note_heard();
 }
 
 // It stands for a call that the other ranks have made, and so counts as one.
@@ -175,18 +274,10 @@ void Rank::remove_set(uint32_t id) {
   running.remove_set(id, {0, Duration::max(), raise_pending_signals});
 }
 
-bool Rank::wait(const OperationPtr& operation, WaitOptions options) {
-  options.interrupt = raise_pending_signals;
-  options.wants_out = is_ctrl_c_pending;
-  Engine& running = engine();
-  const Waiting waiting(*this);
-  py::gil_scoped_release no_gil;
-  return running.wait(operation, options);
-}
-
 void Rank::stop(bool hears_signals) {
   Engine& running = engine();
   std::exception_ptr interruption;
+  alarm_->silence();  // an exception would cut the clean-up short
   try {
     py::gil_scoped_release no_gil;
     running.shutdown(hears_signals ? raise_pending_signals : nullptr);

@@ -5,12 +5,26 @@
 #include <memory>
 #include <vector>
 
+#include "bindings/alarm.h"
 #include "bindings/python_fillers.h"
 #include "engine/engine.h"
 
 namespace perseus {
 
 class Rank;
+
+// A point in a stream.
+class Event {
+ public:
+  Event(std::shared_ptr<Rank> rank, GpuPlace place);
+  // Has the stream that `current_stream(device)` gives wait for it.
+  void order(const pybind11::function& current_stream) const;
+
+ private:
+  std::shared_ptr<Rank> rank_;
+  GpuPlace place_;
+  std::vector<Mark> marks_;
+};
 
 // An operation, with the Python objects that own its memory.
 class Handle {
@@ -27,9 +41,20 @@ class Handle {
   bool wait(int give_way = 0, double seconds = -1, bool is_passive = false);
   void withdraw();
 
+  // Where it can, this has the current streams wait in place of the host. `current_stream(device)`
+  // gives each of the operation's GPUs' streams.
+  void order(const pybind11::function& current_stream, bool own_streams_too, bool is_passive);
+  std::vector<Event> record(const pybind11::function& current_stream) const;
+
+  bool has_overflowed() const { return is_done() && !operation_->overflowed.empty(); }
+  // See Engine. The handle then stands for the second attempt.
+  void resend();
+
   const Operation& operation() const { return *operation_; }
 
  private:
+  bool wait_with(WaitOptions options);
+
   std::shared_ptr<Rank> rank_;
   OperationPtr operation_;
   pybind11::object owners_;
@@ -46,6 +71,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   std::unique_ptr<Handle> submit(Request request, pybind11::object owners, bool wait,
                                  Duration limit = Duration::max());
+  std::unique_ptr<Handle> submit_in_order(Request request, pybind11::object owners, Duration limit);
   void refuse(Request refusal);
   // `make_filler(type, op, count, on_gpu)` returns an address, a place and their owner.
   int join(pybind11::object make_filler);
@@ -58,14 +84,19 @@ class Rank : public std::enable_shared_from_this<Rank> {
   // Empty unless the job ended by one.
   pybind11::bytes fault() { return engine().is_broken() ? engine().fault() : ""; }
 
-  // With the GIL released.
-  bool wait(const OperationPtr& operation, WaitOptions options);
+  void confirm();
+
+  // Returns `call(engine, options)`, which runs with the GIL released and hears signals.
+  template <typename Call>
+  auto wait(WaitOptions options, Call call);
   // For how long some thread has been in there.
   double seconds_waited() const { return to_seconds(waited_); }
 
   // Why the job is over, if a caller has been told so.
   pybind11::bytes ending() const { return ending_; }
-  void note_ending(const JobError& error) { ending_ = error.what(); }
+  void note_ending(const JobError& error);
+  // Whether tensors may hold the remains of a failed collective, and the program does not know.
+  bool has_unheard_failure() const { return alarm_->is_unheard(); }
 
   // Throws in a forked child, which has the memory but none of the threads.
   Engine& engine();
@@ -91,6 +122,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   pybind11::object borrowed_;
   PythonFillers fillers_;
+  const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
   const Layout layout_;
   Descriptor memory_fd_;
   std::optional<Unseen> unseen_;

@@ -18,9 +18,8 @@ enum class Kind : uint8_t {
   Join
 };
 
-// Where gradients travel in 16 bits. The last is the second for host memory, and the third for
-// NCCL.
-enum class Compress : uint8_t { Nowhere, BetweenHosts, Everywhere, OutsideSharedMemory };
+// Where gradients travel in 16 bits.
+enum class Compress : uint8_t { Nowhere, BetweenHosts, Everywhere };
 
 constexpr int kAllLanes = std::numeric_limits<int>::max();
 

@@ -26,7 +26,7 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       callers_work_(topology_.host_count() == 1),
       memory_(std::move(wiring.memory)),
       board_(memory_->data(), topology_, wiring.wake_fd, layout_.spin, health_),
-      gpu_(options.gpu, options.timeout, health_, timeline_, gpu_hooks()),
+      gpu_scheduler_(options_, layout_.concurrency, health_, timeline_, services_for_gpus()),
       tasks_(options.lanes, layout_.concurrency) {
   sets_.emplace(0, std::make_unique<ProcessSet>(0, topology_));
   for (int lane = 0; lane < options.lanes; ++lane) {
@@ -52,9 +52,46 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
 
 Engine::~Engine() { shutdown(); }
 
+GpuScheduler::Services Engine::services_for_gpus() {
+  return {mutex_,
+          [this](uint32_t id) -> const ProcessSet& { return *sets_.at(id); },
+          [this](Task task) { tasks_.push(std::move(task)); },
+          [this](const Ticket& ticket) { post(&ticket, 1); },
+          [this](const Operations& all, std::exception_ptr error) { conclude(all, error); },
+          [this] { board_.seat().callers.ring(); },
+          [this](const std::exception& error) {
+            await_diagnosis();
+            fail_from(error);
+          }};
+}
+
+std::vector<Mark> Engine::mark(const std::vector<GpuPlace>& places) {
+  std::vector<Mark> marks;
+  for (const GpuPlace& place : places) {
+    for (Mark& each : gpu().mark(place)) marks.push_back(std::move(each));
+  }
+  return marks;
+}
+
+// The other ranks are told, so that they raise too.
+std::vector<Mark> Engine::mark_or_refuse(const Request& request) {
+  try {
+    return mark(places_of(request));
+  } catch (const std::exception& error) {
+    Request refusal;
+    refusal.kind = request.kind;
+    refusal.name = request.name;
+    refusal.set = request.set;
+    refusal.refusal = std::string("raised: ") + error.what();
+    submit(std::move(refusal));
+    throw;
+  }
+}
+
 OperationPtr Engine::submit(Request request, bool will_wait) {
-  std::vector<Mark> ready = mark_ready(request);
+  std::vector<Mark> ready = mark_or_refuse(request);
   Lock lock(mutex_);
+  if (!ready.empty()) request.follows = gpu_scheduler_.program_order();
   ProcessSet& set = set_for(request);
   const bool is_join = request.kind == Kind::Join;
   const uint64_t index = request.name.empty() && !is_join ? set.unnamed_count + 1 : 0;
@@ -82,6 +119,7 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   }
   if (index > 0) set.unnamed_count = index;
   history_.note(*operation);
+  if (!operation->places.empty()) gpu_scheduler_.note_submitted(operation);
   operation->is_undecided = true;
   if (!undecided_.try_emplace(operation->ticket.key, operation).second) {
     successors_.emplace(operation->ticket.key, operation);
@@ -95,6 +133,45 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   post(is_join ? &joining : &operation->ticket, 1, attends);
   if (joined_count_ > 0 && !is_join) call_for_snapshots();
   return operation;
+}
+
+OperationPtr Engine::submit_in_order(Request request, WaitOptions options) {
+  if (gpu_lanes(request.set) == 0) return submit(std::move(request));
+  std::vector<Mark> ready = gpu().mark(request.gpu.value());
+  Lock lock(mutex_);
+  options.until = Operation::Stage::Queued;
+  while (const OperationPtr earlier = gpu_scheduler_.first_unplaced()) {
+    wait_quietly(earlier, options, lock);
+  }
+  ProcessSet& set = set_for(request);
+  const auto operation = std::make_shared<Operation>(std::move(request), 0);
+  if (closed_) {
+    operation->fail(closed_);
+    return operation;
+  }
+  operation->ready = std::move(ready);
+  ++set.running;
+  gpu_scheduler_.launch_in_order(operation);
+  options.until = Operation::Stage::Launched;
+  options.interrupt = {};  // an exception would take the tensors away from under the collective
+  wait_quietly(operation, options, lock);
+  return operation;
+}
+
+OperationPtr Engine::resend(const Operation& overflowed, const WaitOptions& options) {
+  Request request = overflowed.request;
+  request.resends = overflowed.overflowed;
+  return submit_in_order(std::move(request), options);
+}
+
+ProgramOrder Engine::program_order() {
+  Lock lock(mutex_);
+  return gpu_scheduler_.program_order();
+}
+
+int Engine::gpu_lanes(uint32_t set) {
+  Lock lock(mutex_);
+  return gpu_scheduler_.lanes_of(set);
 }
 
 void Engine::post(const Ticket* tickets, size_t count, bool cut) {
@@ -129,7 +206,7 @@ void Engine::work() {
 bool Engine::has_work() const {
   if (health_.failed() || !tasks_.has_capacity()) return false;
   if (tasks_.can_start()) return true;
-  if (awaits_verdict_ || gpu_set_ups_ > 0) return false;
+  if (awaits_verdict_ || gpu_scheduler_.is_setting_up()) return false;
   return board_.has_unread() || (board_.can_cut() && !tasks_.has_waiting());
 }
 
@@ -160,11 +237,9 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
   if (timeline_.is_on()) timeline_.mark_cycle();
   Operations agreed;
   bool standstill = false;
-  bool gpu_stall = false;
   try {
     for (const Ticket& ticket : batch) {
       standstill |= needs_snapshots(ticket, batch.size());
-      gpu_stall |= ticket.key == Ticket::kGpuStall;
       apply(ticket, agreed);
     }
   } catch (const std::exception& error) {
@@ -172,13 +247,13 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
   }
   for (Operations& group : fuse(std::move(agreed), options_.fusion_bytes)) {
     if (group.front()->request.gpu) {
-      schedule_on_gpu(std::move(group));
-      continue;
+      gpu_scheduler_.schedule(std::move(group));
+    } else {
+      const uint32_t set = group.front()->request.set;
+      tasks_.push({std::move(group), execute, {}, set});
     }
-    push(std::move(group), execute);
   }
   if (standstill && !closed_) schedule_standstill();
-  if (gpu_stall) schedule_stall_inquiry();
   report_if_drained();
   board_.seat().callers.ring();
 }
@@ -186,8 +261,8 @@ void Engine::schedule(const std::vector<Ticket>& batch) {
 void Engine::apply(const Ticket& decision, Operations& agreed) {
   if (decision.key == Ticket::kDrained) all_drained_ = true;
   if (decision.key == Ticket::kReplays && decision.flags & Ticket::kMismatch) end_unequal_replays();
-  if (resume_continuation(decision.key)) return;
-  if (closed_ || decision.key == Ticket::kStandstill || decision.key == Ticket::kGpuStall) return;
+  if (gpu_scheduler_.apply(decision)) return;
+  if (closed_ || decision.key == Ticket::kStandstill) return;
   if (decision.key == Ticket::kLeave) {
     const int leaver = static_cast<int>(decision.signature & ~Ticket::kHasRaised);
     const char* const why = decision.signature & Ticket::kHasRaised ? ", after an exception" : "";
@@ -233,12 +308,6 @@ OperationPtr Engine::take_decided(uint64_t key) {
     undecided_.erase(entry);
   }
   return operation;
-}
-
-void Engine::push(Operations operations, decltype(Task::run) run,
-                  decltype(Task::hand_over) hand_over) {
-  const uint32_t set = operations.front()->request.set;
-  tasks_.push({std::move(operations), std::move(run), std::move(hand_over), set});
 }
 
 void Engine::run(Task& task, Lock& lock) {

@@ -10,12 +10,12 @@
 
 #include "agreement/board.h"
 #include "control/control.h"
+#include "engine/gpu_scheduler.h"
 #include "engine/history.h"
 #include "engine/options.h"
 #include "engine/process_set.h"
 #include "engine/standstill.h"
 #include "engine/task.h"
-#include "gpu/gpu.h"
 
 namespace perseus {
 
@@ -29,6 +29,7 @@ struct WaitOptions {
   std::function<bool()> wants_out = {};  // see Escape
   bool is_passive = false;               // on a helper's thread, so the rank may be busy meanwhile
   Duration limit = Duration::max();      // the job fails if some rank has not submitted it by then
+  Operation::Stage until = Operation::Stage::Finished;
 };
 
 // One rank of a job. Requests are agreed on with the other ranks, fused, and run on lanes, by
@@ -40,8 +41,16 @@ class Engine {
 
   // A name that is in use waits its turn, so its nth use pairs with the nth on the other ranks.
   // Throws std::invalid_argument if too much is pending or the set is unknown, and what
-  // Gpu::mark_ready() throws. A caller who will wait at once says so.
+  // Gpu::mark() throws. A caller who will wait at once says so.
   OperationPtr submit(Request request, bool will_wait = false);
+
+  // For an allreduce on the rank's first GPU that all ranks ask for at the same point of their
+  // programs. It needs no ticket, and is with NCCL when this returns: after this rank's earlier
+  // operations, and before whatever another library launches next. It cannot be withdrawn, and
+  // leaves pieces that overflow to resend(). A set that has no NCCL lanes submits it as usual.
+  OperationPtr submit_in_order(Request request, WaitOptions options = {});
+  OperationPtr resend(const Operation& overflowed, const WaitOptions& options = {});
+  ProgramOrder program_order();
 
   // Each of `ranks` calls this, and they submit nothing to the set until all have.
   void add_set(uint32_t id, const std::vector<int>& ranks, SetWiring wiring);
@@ -50,13 +59,20 @@ class Engine {
 
   Timeline& timeline() { return timeline_; }
 
-  // Makes this the rank's GPU, as the first request on it would. Throws if it has another.
-  void claim_gpu(int device);
-  std::optional<int> claimed_gpu() { return gpu_.ordinal(); }
+  Gpu& gpu() { return gpu_scheduler_.gpu(); }
+  // See GpuScheduler::lanes_of().
+  int gpu_lanes(uint32_t set);
 
-  // Returns true when the operation is done or withdrawn, and throws if it failed. Returns false if
-  // the options end the wait first; the operation then stays in flight.
+  // Returns true when the operation is done or withdrawn, or has come as far as the options ask,
+  // and throws if it failed. Returns false if the options end the wait first; the operation then
+  // stays in flight.
   bool wait(const OperationPtr& operation, const WaitOptions& options = {});
+
+  // Has these streams of the calling thread wait for an operation that is Queued or further.
+  void order_after(const OperationPtr& operation, const std::vector<GpuPlace>& places);
+  // Waits until the GPU has finished all that a stream has been ordered after. Throws if one
+  // of those has failed.
+  void confirm(const WaitOptions& options = {});
 
   // Does not block. The operation then ends alike on all ranks that have submitted it: done if all
   // of them had, and otherwise withdrawn. Throws std::invalid_argument unless it is a named
@@ -93,20 +109,16 @@ class Engine {
     bool has_ended = false;       // by giving way, or because its time is up
   };
 
-  struct Continuation {
-    Operations operations;  // those that nothing else would fail
-    std::function<void()> resume;
-  };
-
   // In engine.cpp: from a request to its result.
+  std::vector<Mark> mark(const std::vector<GpuPlace>& places);
+  std::vector<Mark> mark_or_refuse(const Request& request);
+  GpuScheduler::Services services_for_gpus();
   void work();
   bool has_work() const;
   bool run_one_task(Lock& lock);
   void schedule(const std::vector<Ticket>& batch);
   void apply(const Ticket& decision, std::vector<OperationPtr>& agreed);
   OperationPtr take_decided(uint64_t key);
-  void push(Operations operations, decltype(Task::run) run,
-            decltype(Task::hand_over) hand_over = {});
   void run(Task& task, Lock& lock);
   std::exception_ptr perform(Task& task, Lock& lock);
   void conclude(const Operations& operations, std::exception_ptr error);
@@ -115,6 +127,7 @@ class Engine {
 
   // In engine_waiting.cpp: callers.
   bool attend(Operation& operation, Waiter& waiter, Lock& lock);
+  void wait_quietly(const OperationPtr& operation, const WaitOptions& options, Lock& lock);
   void note_blocked(Waiter& waiter, Duration quiet);
 
   // In engine_standstill.cpp.
@@ -138,18 +151,6 @@ class Engine {
   OperationPtr keep_open(const OperationPtr& join);
   void end_join(Operation& join);
 
-  // In engine_gpu.cpp.
-  GpuHooks gpu_hooks();
-  std::vector<Mark> record_marks(const Request& request);
-  std::vector<Mark> mark_ready(const Request& request);
-  void schedule_on_gpu(Operations group);
-  void schedule_gpu_set_up(ProcessSet& set);
-  void schedule_stall_inquiry();
-  void launch(const Operations& operations, Collective collective);
-  void continue_later(uint32_t set, uint64_t key, Continuation continuation);
-  bool resume_continuation(uint64_t key);
-  void fail_waiting_gpu_work();
-
   // In engine_ending.cpp.
   void leave(bool has_raised);
   bool is_idle() const;
@@ -172,13 +173,13 @@ class Engine {
   std::shared_ptr<Mapping> memory_;
   Board board_;
   std::deque<Lane> lanes_;
-  Gpu gpu_;
 
   std::mutex mutex_;  // guards what follows, and the reading of the board's log
   std::unordered_map<uint64_t, OperationPtr> undecided_;
   // The tally takes one ticket a key from each rank, so later uses of a key wait here, in order.
   std::multimap<uint64_t, OperationPtr> successors_;
   History history_;
+  GpuScheduler gpu_scheduler_;
   TaskQueue tasks_;
   std::list<Waiter> waiters_;
   std::vector<Ticket> batch_;
@@ -191,8 +192,6 @@ class Engine {
   // The log is not read from a snapshot to its verdict, which could else answer a key that has been
   // decided meanwhile, and so end the next operation of that name.
   bool awaits_verdict_ = false;
-  // Nor during a GPU's set-up, which would wait for a collective that a peer cannot launch yet.
-  int gpu_set_ups_ = 0;
   bool has_called_for_snapshots_ = false;
   bool stall_reported_ = false;
   Clock::time_point next_delay_report_;
@@ -205,9 +204,6 @@ class Engine {
   std::deque<OperationPtr> replayed_;  // the first is running
   std::condition_variable replay_is_due_;
   std::optional<uint64_t> replay_count_;  // how many were accepted, once a set replays
-
-  std::unordered_map<uint64_t, Continuation> continuations_;
-  size_t launched_ = 0;  // groups of operations that the GPU's launcher has
 
   std::exception_ptr closed_;  // why no operation is accepted any more
   bool left_in_order_ = false;

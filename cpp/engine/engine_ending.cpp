@@ -34,7 +34,7 @@ void Engine::shutdown(const std::function<void()>& interrupt) {
   replay_is_due_.notify_one();
   lock.unlock();
   for (std::thread& worker : workers_) worker.join();
-  gpu_.close();
+  gpu().close();
   control_.reset();
   timeline_.stop();
   if (interruption) std::rethrow_exception(interruption);
@@ -69,9 +69,7 @@ void Engine::wait_until(Lock& lock, const std::function<bool()>& condition,
 }
 
 bool Engine::is_idle() const {
-  const auto awaits_gpu = [](const auto& set) { return !set.second->awaiting_gpu.empty(); };
-  return tasks_.is_idle() && replayed_.empty() && launched_ == 0 && continuations_.empty() &&
-         std::none_of(sets_.begin(), sets_.end(), awaits_gpu);
+  return tasks_.is_idle() && replayed_.empty() && gpu_scheduler_.is_idle();
 }
 
 std::exception_ptr Engine::job_error() const {
@@ -136,7 +134,7 @@ void Engine::on_failure() {
   for (const Task& task : tasks_.take_waiting()) {
     for (const OperationPtr& operation : task.operations) operation->fail(error);
   }
-  fail_waiting_gpu_work();
+  gpu_scheduler_.on_failure();
   const bool running = !tasks_.is_idle() || !replayed_.empty();
   std::vector<Lane*> lanes;
   for (Lane& lane : lanes_) lanes.push_back(&lane);

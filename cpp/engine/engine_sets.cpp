@@ -1,5 +1,6 @@
 #include "engine/engine.h"
 #include "engine/execute.h"
+#include "support/hash.h"
 #include "support/threads.h"
 
 // Operations that only some ranks ask for: those of a process set, and those that go on after a
@@ -44,11 +45,11 @@ void Engine::replay() {
   }
 }
 
-// The log cannot tell which replayed operations came before a shutdown. One that some rank has not
-// submitted by then would wait for ever, and only the job's failure can end it.
+// The log cannot tell which operations without a ticket came before a shutdown. One that some rank
+// has not submitted by then would wait for ever, and only the job's failure can end it.
 void Engine::compare_replays() {
-  if (!replay_count_) return;
-  const Ticket count{Ticket::kReplays, *replay_count_, 0};
+  const uint64_t in_order = gpu_scheduler_.program_order().count;
+  const Ticket count{Ticket::kReplays, Hash(replay_count_.value_or(0)).add(in_order).value(), 0};
   post(&count, 1);
 }
 
@@ -56,7 +57,8 @@ void Engine::end_unequal_replays() {
   try {
     if (closed_) std::rethrow_exception(closed_);
   } catch (const std::exception& leaving) {
-    health_.fail(leaving.what() + std::string(", in the middle of a replayed step"));
+    const std::string step = replay_count_ ? "replayed step" : "step";
+    health_.fail(leaving.what() + (", in the middle of a " + step));
     control_->wake();
   }
 }
@@ -80,8 +82,9 @@ void Engine::remove_set(uint32_t id, const WaitOptions& options) {
   lock.lock();
   health_.check();  // or on_failure() may be aborting the lane
   const std::unique_ptr<ProcessSet> removed = std::move(sets_.extract(id).mapped());
+  gpu_scheduler_.forget(id);
   lock.unlock();
-  gpu_.forget(id);
+  gpu().forget(id);
   removed->memory->discard();
 }
 

@@ -121,7 +121,7 @@ Operations Engine::make_answers(const Verdict& verdict, const Operation* join) {
     answers.push_back(std::make_shared<Operation>(std::move(request), entry.unnamed_index, ticket));
     if (flags) continue;
     fill_in(*answers.back(), entry.outline, join->request.fillers);
-    answers.back()->ready = record_marks(answers.back()->request);
+    answers.back()->ready = mark(places_of(answers.back()->request));
   }
   return answers;
 }

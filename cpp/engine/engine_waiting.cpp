@@ -20,8 +20,15 @@ constexpr int kSnapshotsInTimeout = 8;
 }  // namespace
 
 bool Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
-  const Escape escape(options.wants_out);
   Lock lock(mutex_);
+  wait_quietly(operation, options, lock);
+  operation->throw_if_failed();
+  return operation->has_reached(options.until);
+}
+
+// Leaves the operation's error to whoever asks for it.
+void Engine::wait_quietly(const OperationPtr& operation, const WaitOptions& options, Lock& lock) {
+  const Escape escape(options.wants_out);
   const auto waiter = waiters_.insert(waiters_.end(), {operation.get(), &options, Clock::now()});
   try {
     while (!attend(*operation, *waiter, lock)) {
@@ -35,8 +42,25 @@ bool Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
     throw;
   }
   waiters_.erase(waiter);
+}
+
+// After a failure no stream may go on unnoticed, so the operation's end is waited for instead.
+void Engine::order_after(const OperationPtr& operation, const std::vector<GpuPlace>& places) {
+  Lock lock(mutex_);
+  if (health_.failed()) wait_quietly(operation, {}, lock);
   operation->throw_if_failed();
-  return operation->is_finished();
+  operation->is_used_early |= !operation->is_finished();
+  const std::vector<Mark> ends = operation->ends();
+  lock.unlock();
+  for (const GpuPlace& place : places) gpu().make_wait(place, ends);
+}
+
+void Engine::confirm(const WaitOptions& options) {
+  Lock lock(mutex_);
+  for (const OperationPtr& operation : gpu_scheduler_.unconfirmed()) {
+    wait_quietly(operation, options, lock);
+    operation->throw_if_failed();
+  }
 }
 
 // Waits for about kWatchInterval, standing in for the workers on a single host. Returns whether the
@@ -46,11 +70,12 @@ bool Engine::attend(Operation& operation, Waiter& waiter, Lock& lock) {
   if (callers_work_ && !operation.is_attended.load()) seat.attending.fetch_add(1);
   operation.is_attended.store(false, std::memory_order_relaxed);
   const auto until = Clock::now() + kWatchInterval;
-  const auto is_over = [&] { return operation.is_finished() || waiter.has_ended; };
+  const auto has_come = [&] { return operation.has_reached(waiter.options->until); };
+  const auto is_over = [&] { return has_come() || waiter.has_ended; };
   while (!is_over() && Clock::now() < until) {
     const uint32_t seen = seat.callers.peek();
     const bool has_worked = callers_work_ && run_one_task(lock);
-    if (operation.is_finished()) break;
+    if (has_come()) break;
     const auto now = Clock::now();
     const Duration left =
         operation.is_undecided ? waiter.options->at_most - (now - waiter.since) : Duration::max();

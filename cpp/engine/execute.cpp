@@ -11,7 +11,7 @@ std::vector<uint64_t> rows_to_gather(Lane& lane, const Request& request) {
 }
 
 std::vector<uint64_t> plan_sends(Collective& alltoall, Lane& lane, const Request& request) {
-  const std::byte* next = alltoall.own;
+  const std::byte* next = request.segments.at(0).in;
   for (uint64_t count : request.splits) {
     alltoall.sends.push_back({next, nullptr, count * request.row_bytes});
     next += alltoall.sends.back().count;
@@ -47,6 +47,7 @@ Collective collective_of(const Topology& topology, const Operations& operations)
   reduction.postscale = {request.postscale, request.average ? topology.size() : 1.0};
   reduction.identity = operations.front()->ticket.key;
   reduction.is_flat = request.is_flat;
+  reduction.is_native = request.is_native;
   collective.lanes = request.lanes;
   if (computes_in_float32(request.type) && request.op == ReduceOp::Sum && topology.size() > 1) {
     collective.compress = request.compress;
@@ -57,15 +58,20 @@ Collective collective_of(const Topology& topology, const Operations& operations)
   return collective;
 }
 
-void allocate_output(Collective& collective, Lane& lane, const Request& request) {
+void place_output(Collective& collective, const Request& request,
+                  const std::vector<uint64_t>& rows) {
   collective.own = request.segments.at(0).in;
-  const auto rows = request.kind == Kind::Alltoall ? plan_sends(collective, lane, request)
-                                                   : rows_to_gather(lane, request);
   std::byte* next = request.allocate(rows);
   for (uint64_t count : rows) {
     collective.blocks.push_back({nullptr, next, count * request.row_bytes});
     next += collective.blocks.back().count;
   }
+}
+
+void allocate_output(Collective& collective, Lane& lane, const Request& request) {
+  place_output(collective, request,
+               request.kind == Kind::Alltoall ? plan_sends(collective, lane, request)
+                                              : rows_to_gather(lane, request));
 }
 
 std::exception_ptr execute(Lane& lane, const Operations& operations) {

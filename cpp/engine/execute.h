@@ -9,7 +9,11 @@ namespace perseus {
 // What fused operations ask for. It is incomplete if the output is still to be allocated.
 Collective collective_of(const Topology& topology, const Operations& operations);
 
-// For an allgather or an alltoall. All ranks call this together, and learn each other's rows.
+// Allocates the output of an allgather or an alltoall, for so many rows from each rank.
+void place_output(Collective& collective, const Request& request,
+                  const std::vector<uint64_t>& rows);
+
+// The same, once the ranks have told each other their rows. All of them call this together.
 void allocate_output(Collective& collective, Lane& lane, const Request& request);
 
 // Runs fused operations on host memory.

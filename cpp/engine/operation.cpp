@@ -1,5 +1,7 @@
 #include "engine/operation.h"
 
+#include <set>
+
 #include "support/hash.h"
 
 namespace perseus {
@@ -43,11 +45,34 @@ void Operation::throw_if_failed() const {
   if (state() == State::Failed) std::rethrow_exception(error_);
 }
 
+// A group that has a failed member has to finish, since only then does it raise.
+bool Operation::has_reached(Stage stage) const {
+  if (is_finished() || stage == Stage::Finished) return is_finished();
+  if (members_.empty()) return stage_ >= stage;
+  return std::all_of(members_.begin(), members_.end(), [&](const OperationPtr& member) {
+    return member->state() != State::Failed && member->has_reached(stage);
+  });
+}
+
+void Operation::note_launched(const std::vector<Mark>& ends, bool is_final) {
+  stage_ = is_final ? Stage::Queued : Stage::Launched;
+  ends_ = ends;
+}
+
+std::vector<Mark> Operation::ends() const {
+  std::set<Mark> all(ends_.begin(), ends_.end());
+  for (const OperationPtr& member : members_)
+    all.insert(member->ends_.begin(), member->ends_.end());
+  return {all.begin(), all.end()};
+}
+
 void Operation::note_part_finished() {
   if (--unfinished_parts_ == 0 && !is_finished()) settle(error_ ? State::Failed : State::Done);
 }
 
 void Operation::settle(State state) {
+  ends_.clear();
+  members_.clear();
   state_.store(state);
   const OperationPtr whole = std::move(whole_);
   if (!whole) return;
@@ -71,6 +96,7 @@ Operations Operation::split(const OperationPtr& group) {
     add_part(group, *parts.back());
   }
   group->ready.clear();
+  group->members_ = parts;
   group->finish(State::Done);
   return parts;
 }

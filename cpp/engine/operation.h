@@ -17,6 +17,13 @@ using Operations = std::vector<OperationPtr>;
 class Operation {
  public:
   enum class State { Pending, Done, Withdrawn, Failed };
+  // How far it has come. Only NCCL's operations are seen at the stages in between.
+  enum class Stage {
+    Submitted,
+    Launched,  // all of it is in the GPU's streams
+    Queued,    // and the host need not see its end: what follows `ends()` gets the result
+    Finished,
+  };
 
   Operation(Request given, uint64_t index);
   // Answers another rank's ticket, which this rank has no request for.
@@ -34,6 +41,11 @@ class Operation {
   void fail(std::exception_ptr error);
   void throw_if_failed() const;
 
+  bool has_reached(Stage stage) const;
+  void note_launched(const std::vector<Mark>& ends, bool is_final);
+  // Those of its parts too. None once it has finished.
+  std::vector<Mark> ends() const;
+
   // A group fails with its first member that does. A join ignores how its parts end.
   static void add_part(const OperationPtr& whole, Operation& part);
   // Makes an operation of each member of a group that has been agreed on.
@@ -44,8 +56,12 @@ class Operation {
   Ticket ticket;
   const bool is_answer = false;
 
-  // Where the caller's streams were when it asked.
-  std::vector<Mark> ready;
+  // On a GPU.
+  const std::vector<GpuPlace> places = places_of(request);
+  std::vector<Mark> ready;         // where those streams were when the caller asked
+  bool is_in_order = false;        // it was launched in program order, with no ticket
+  bool is_used_early = false;      // a stream has been ordered after it before it had finished
+  std::vector<size_t> overflowed;  // pieces that are left to resend, if it is in order
 
   std::atomic<bool> is_attended{false};             // submitted by a caller who is about to wait
   bool is_undecided = false;                        // submitted, and not yet read in the log
@@ -63,7 +79,10 @@ class Operation {
 
   std::atomic<State> state_{State::Pending};
   std::exception_ptr error_;
+  Stage stage_ = Stage::Submitted;
+  std::vector<Mark> ends_;
   OperationPtr whole_;
+  Operations members_;           // of a group, until it has finished
   size_t unfinished_parts_ = 1;  // the operation itself is one
 };
 

@@ -40,11 +40,6 @@ struct ProcessSet {
   size_t running = 0;  // operations that are decided and not finished
   bool is_leaving = false;
   bool replays = false;
-
-  bool gpu_is_set_up = false;
-  bool uses_nccl = false;
-  std::vector<Operations> awaiting_gpu;
-  uint64_t gpu_allocation_count = 0;
 };
 
 }  // namespace perseus

@@ -1,5 +1,7 @@
 #include "engine/request.h"
 
+#include <map>
+#include <set>
 #include <sstream>
 
 #include "support/hash.h"
@@ -48,11 +50,24 @@ std::string shape_text(const std::vector<int64_t>& shape, bool first_is_free) {
   return text + "]";
 }
 
+std::vector<GpuPlace> places_of(const Request& request) {
+  if (request.gpu) return {*request.gpu};
+  std::map<int, std::set<uintptr_t>> streams;
+  for (const Request& member : request.members) {
+    if (!member.gpu) continue;
+    streams[member.gpu->device].insert(member.gpu->streams.begin(), member.gpu->streams.end());
+  }
+  std::vector<GpuPlace> places;
+  for (const auto& [device, all] : streams) places.push_back({device, {all.begin(), all.end()}});
+  return places;
+}
+
 uint64_t signature_of(const Request& r) {
   Hash hash(kSignatureSeed);
   hash.add(r.kind).add(r.type_name).add(r.type).add(r.op).add(r.average).add(r.adasum);
   hash.add(r.prescale).add(r.postscale).add(r.compress).add(r.compression_scale);
-  hash.add(r.compressed_type).add(r.lanes).add(r.is_flat);
+  hash.add(r.compressed_type).add(r.lanes).add(r.is_flat).add(r.is_native);
+  hash.add(r.follows.digest).add(r.has_output);
   hash.add(r.root).add(r.ragged).add(r.row_bytes).add(r.is_gradient).add(r.check_finite);
   hash.add(r.closes_set)
       .add(r.skips_joined)
@@ -85,8 +100,7 @@ Description::Description(const Request& r) {
     fields[kScale] =
         "with prescale " + number(r.prescale) + " and postscale " + number(r.postscale);
   }
-  constexpr const char* kWires[] = {"", "compressed between hosts", "compressed",
-                                    "compressed outside shared memory"};
+  constexpr const char* kWires[] = {"", "compressed between hosts", "compressed"};
   fields[kWire] = kWires[static_cast<int>(r.compress)];
   if (r.compress != Compress::Nowhere && r.compressed_type == DType::BFloat16) {
     fields[kWire] += " (BF16)";
@@ -99,6 +113,9 @@ std::string fine_print(const Request& r) {
   if (r.check_finite) text += "; checked for NaN";
   if (r.lanes != kAllLanes) text += "; lanes: " + std::to_string(r.lanes);
   if (r.is_flat) text += "; flat";
+  if (r.is_native) text += "; in NCCL's own arithmetic";
+  if (r.follows.count > 0)
+    text += "; after bucket " + std::to_string(r.follows.count) + " of a fixed order";
   if (r.compression_scale != 1) text += "; compression scale " + number(r.compression_scale);
   if (r.closes_set != 0) text += "; removes process set " + std::to_string(r.closes_set);
   if (r.skips_joined) text += "; without ranks that have joined";

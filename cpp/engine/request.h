@@ -20,6 +20,12 @@ struct Filler {
 // Gives `count` elements that leave the result of `op` as it is. Called on any thread.
 using FillerSource = std::function<Filler(DType type, ReduceOp op, size_t count, bool on_gpu)>;
 
+// The requests that a rank has launched in program order, with no ticket.
+struct ProgramOrder {
+  uint64_t count = 0;
+  uint64_t digest = 0;  // equal on ranks that have launched the same ones
+};
+
 // What a rank asks for. The memory it points to must stay valid until the operation is done.
 struct Request {
   Kind kind = Kind::Barrier;
@@ -49,6 +55,7 @@ struct Request {
   DType compressed_type = DType::Float16;
   double compression_scale = 1;
   bool check_finite = false;
+  bool is_native = false;  // see Reduction
 
   // What tuning has chosen.
   int lanes = kAllLanes;  // it takes its turn among the first so many
@@ -56,6 +63,11 @@ struct Request {
 
   // Gradients are not fused further, and may be withdrawn.
   bool is_gradient = false;
+
+  // The engine sets these on a GPU: what was launched in program order before this request, and of
+  // a second attempt, the pieces that have overflowed.
+  ProgramOrder follows;
+  std::vector<size_t> resends;
 
   int root = 0;  // as a rank of the job
 
@@ -65,6 +77,8 @@ struct Request {
   size_t row_bytes = 0;
   std::vector<uint64_t> splits;  // an alltoall's rows for each rank
   std::function<std::byte*(const std::vector<uint64_t>& rows)> allocate;
+  bool has_output =
+      false;  // not ragged, and `allocate` only returns memory that the caller brought
   bool skips_joined = false;  // a ragged allgather to which a rank that has joined gives no rows
 
   // A join with none is a farewell: the rank only keeps the job alive for the others' process sets,
@@ -77,6 +91,9 @@ struct Request {
 
   bool sizes_output_late() const { return kind == Kind::Allgather || kind == Kind::Alltoall; }
 };
+
+// Of the request or its members: each GPU once, with all of its streams.
+std::vector<GpuPlace> places_of(const Request& request);
 
 // A hash of all that must be equal on all ranks, apart from the name.
 uint64_t signature_of(const Request& request);

@@ -1,41 +1,32 @@
 #pragma once
 
-#include <deque>
-
 #include "gpu/gpu_lane.h"
 
 namespace perseus {
 
-// The GPU lanes of one process set. It allocates all that it will ever need at the start: to
-// allocate later could wait for a collective.
+// The GPU lanes of a process set, on one GPU of each rank. A lane allocates all that it will ever
+// need when it is opened: to allocate in between launches could wait for a collective.
 struct Circuit {
-  // With a second piece queued behind the first, a lane does not idle while the host notices.
-  static constexpr size_t kFlightsInLane = 2;
+  Circuit(uint32_t set_id, uint64_t key, LaneSetting given)
+      : set(set_id), id(key), setting(std::move(given)) {}
+  ~Circuit() { Communicators::abort(communicators()); }
 
-  struct Track {
-    GpuLane lane;
-    std::vector<Packer> packers = {};  // taken in turn
-    size_t launches = 0;
-    size_t landings = 0;
-    Clock::time_point last_landing = {};
-  };
-
-  Circuit(uint32_t id, LaneSetting given, int lanes, size_t buffer_bytes)
-      : set(id), setting(std::move(given)) {
-    for (int lane = 0; lane < lanes; ++lane) {
-      tracks.push_back({GpuLane(setting, lane, buffer_bytes)});
-      for (size_t i = 0; i < kFlightsInLane; ++i) {
-        tracks.back().packers.emplace_back(setting.device, setting.module);
-      }
+  std::vector<Communicators*> communicators() const {
+    std::vector<Communicators*> all;
+    for (const auto& lane : lanes) {
+      if (lane->communicators()) all.push_back(lane->communicators());
     }
+    return all;
   }
 
   const uint32_t set;
-  std::deque<Track> tracks;
-  LaneSetting setting;  // after the tracks, so that NCCL lets go of their buffers first
+  const uint64_t id;  // the same on all its ranks
+  const LaneSetting setting;
+  std::vector<std::unique_ptr<GpuLane>> lanes;  // under the launcher's lock
 
-  // These follow from the order of the set's work alone, so they are the same on all its ranks.
+  // These follow from the order of the circuit's work alone, so they are the same on all its ranks.
   Backoff backoff;
+  uint64_t turns = 0;
   uint64_t launches = 0;
 };
 

@@ -21,7 +21,6 @@ constexpr const char* kAdvice =
 }  // namespace
 
 struct Communicators::Membership {
-  int lane;
   Group group;
   int leader;  // the rank that makes the id
   int size;
@@ -31,55 +30,51 @@ struct Communicators::Membership {
 };
 
 // In an order that all ranks share, since joining waits for the other members.
-auto Communicators::memberships(const Topology& t, const Route& route, int lanes)
+auto Communicators::memberships(const Topology& t, const Route& route, int lane)
     -> std::vector<Membership> {
   std::vector<Membership> all;
-  for (int lane = 0; lane < lanes; ++lane) {
-    if (!route.two_level || lane == 0) all.push_back({lane, kEveryone, 0, t.size(), t.rank()});
-    if (!route.two_level) continue;
-    if (t.local_size() > 1) {
-      all.push_back({lane, kThisHost, t.ranks_on(t.host())[0], t.local_size(), t.local_rank()});
-    }
-    if (t.local_rank() < t.smallest_host_size()) {
-      all.push_back({lane, kAcrossHosts, t.ranks_on(0)[t.local_rank()], t.host_count(), t.host()});
-    }
+  if (!route.two_level || lane == 0) all.push_back({kEveryone, 0, t.size(), t.rank()});
+  if (route.two_level && t.local_size() > 1) {
+    all.push_back({kThisHost, t.ranks_on(t.host())[0], t.local_size(), t.local_rank()});
+  }
+  if (route.two_level && t.local_rank() < t.smallest_host_size()) {
+    all.push_back({kAcrossHosts, t.ranks_on(0)[t.local_rank()], t.host_count(), t.host()});
   }
   for (Membership& each : all) {
     if (!route.two_networks || each.group == kThisHost) continue;
-    each.network = each.lane > 0 && each.lane == lanes - 1 ? "Socket" : "IB";
+    each.network = lane > 0 && lane == route.lanes - 1 ? "Socket" : "IB";
   }
   return all;
 }
 
 void Communicators::share_ids(std::vector<Membership>& all, Lane& lane, const nccl::Api& api) {
-  const auto key_of = [](const Membership& each) { return each.lane * kGroupCount + each.group; };
   Writer own;
   for (Membership& each : all) {
     if (each.index != 0) continue;
     if (const int result = api.get_unique_id(&each.id)) api.throw_error("at the start", result);
-    own.number<int>(key_of(each));
+    own.number<int>(each.group);
     own.text({each.id.bytes, sizeof each.id.bytes});
   }
   const std::vector<std::string> messages = lane.gather(own.bytes());
   for (Membership& each : all) {
     Reader reader(messages[each.leader]);
-    while (reader.number<int>() != key_of(each)) reader.text();
+    while (reader.number<int>() != each.group) reader.text();
     reader.text().copy(each.id.bytes, sizeof each.id.bytes);
   }
 }
 
 // Nothing can interrupt a rank that waits in NCCL's start-up for a lost one. So that runs on a
 // thread of its own, which touches no tensor and can be left behind.
-std::shared_ptr<Communicators> Communicators::connect(Lane& lane, const Topology& topology,
+std::shared_ptr<Communicators> Communicators::connect(Lane& host_lane,
                                                       std::shared_ptr<Device> device, nccl::Api api,
-                                                      const Route& route, int lanes, Duration limit,
+                                                      const Route& route, int lane, Duration limit,
                                                       const Health& health) {
-  std::vector<Membership> all = memberships(topology, route, lanes);
-  share_ids(all, lane, api);
+  std::vector<Membership> all = memberships(host_lane.topology(), route, lane);
+  share_ids(all, host_lane, api);
   nccl::Config config;
-  if (lanes > 1 && route.orders_launches) config.max_blocks = kMostBlocks / lanes;
+  if (route.lanes > 1 && route.orders_launches) config.max_blocks = kMostBlocks / route.lanes;
 
-  const auto made = std::make_shared<Communicators>(std::move(device), api, lanes);
+  const auto made = std::make_shared<Communicators>(std::move(device), api);
   std::thread joining;
   try {
     const auto outcomes = std::make_shared<std::vector<std::promise<void>>>(all.size());
@@ -121,7 +116,8 @@ void Communicators::join(const Membership& member, nccl::Config config) {
   nccl::Comm comm = nullptr;
   const int result = api_.init(&comm, member.size, member.id, member.index, &config);
   if (result == nccl::kSuccess || result == nccl::kInProgress) {
-    by_lane_[member.lane][member.group] = comm;
+    comms_[member.group] = comm;
+    seats_[member.group] = {member.size, member.index};
   }
   settle(comm, result, "while connecting");
 }
@@ -144,8 +140,8 @@ void Communicators::settle(nccl::Comm comm, int result, const char* during) {
   if (result != nccl::kSuccess) api_.throw_error(during, result);
 }
 
-void Communicators::check(int lane) {
-  for (nccl::Comm comm : by_lane_[lane]) {
+void Communicators::check() {
+  for (nccl::Comm comm : comms_) {
     if (comm) settle(comm, state_of(comm), "during a collective");
   }
 }
@@ -158,9 +154,8 @@ void Communicators::abort(const std::vector<Communicators*>& owners) {
   for (Communicators* owner : owners) {
     locks.emplace_back(owner->abort_mutex_);
     if (owner->aborted_.exchange(true)) continue;
-    for (const auto& groups : owner->by_lane_) {
-      std::copy_if(groups.begin(), groups.end(), std::back_inserter(all), [](auto c) { return c; });
-    }
+    const auto& comms = owner->comms_;
+    std::copy_if(comms.begin(), comms.end(), std::back_inserter(all), [](auto c) { return c; });
   }
   if (all.empty()) return;
   const nccl::Api& api = owners[0]->api_;

@@ -11,34 +11,40 @@
 
 namespace perseus {
 
-// This rank's NCCL communicators. One thread launches on them; any thread may abort them.
+// The NCCL communicators of one GPU lane. One thread launches on them; any thread may abort them.
 class Communicators {
  public:
   // In two levels only lane 0 has kEveryone, which broadcasts and gathers use.
   enum Group { kEveryone, kThisHost, kAcrossHosts, kGroupCount };
 
-  // All ranks call this together. It throws if the job fails meanwhile, or after `limit`.
-  static std::shared_ptr<Communicators> connect(Lane& lane, const Topology& topology,
-                                                std::shared_ptr<Device> device, nccl::Api api,
-                                                const Route& route, int lanes, Duration limit,
-                                                const Health& health);
+  // All ranks of `host_lane` call this together. It throws if the job fails meanwhile, or after
+  // `limit`.
+  static std::shared_ptr<Communicators> connect(Lane& host_lane, std::shared_ptr<Device> device,
+                                                nccl::Api api, const Route& route, int lane,
+                                                Duration limit, const Health& health);
 
-  Communicators(std::shared_ptr<Device> device, nccl::Api api, int lanes)
-      : device_(std::move(device)), api_(api), by_lane_(lanes) {}
+  Communicators(std::shared_ptr<Device> device, nccl::Api api)
+      : device_(std::move(device)), api_(api) {}
   ~Communicators() { abort({this}); }
+
+  // The size is 0 for a group that this rank is not in.
+  struct Seat {
+    int size = 0;
+    int index = 0;
+  };
+  Seat seat_in(Group group) const { return seats_[group]; }
 
   // Calls `enqueue(api, communicator)`, which returns NCCL's result.
   template <typename Enqueue>
-  void launch(int lane, Group group, Enqueue enqueue) {
+  void launch(Group group, Enqueue enqueue) {
     require_alive();
-    const nccl::Comm comm = by_lane_[lane][group];
-    settle(comm, enqueue(api_, comm), "in a collective");
+    settle(comms_[group], enqueue(api_, comms_[group]), "in a collective");
   }
 
   // Launches `enqueue(api, communicator, index)` for each index, as one.
   template <typename Enqueue>
-  void launch_group(int lane, Group group, int count, Enqueue enqueue) {
-    launch(lane, group, [&](const nccl::Api& api, nccl::Comm comm) {
+  void launch_group(Group group, int count, Enqueue enqueue) {
+    launch(group, [&](const nccl::Api& api, nccl::Comm comm) {
       int result = api.start_group();
       if (result != nccl::kSuccess) return result;
       const auto is_good = [&] { return result == nccl::kSuccess || result == nccl::kInProgress; };
@@ -48,8 +54,8 @@ class Communicators {
     });
   }
 
-  // Throws if a collective of this lane has failed.
-  void check(int lane);
+  // Throws if a collective has failed.
+  void check();
 
   // Ends the collectives that are running, and frees everything. Unlike ncclCommDestroy it waits
   // for no other rank, so it serves an orderly end too.
@@ -57,7 +63,7 @@ class Communicators {
 
  private:
   struct Membership;
-  static std::vector<Membership> memberships(const Topology&, const Route&, int lanes);
+  static std::vector<Membership> memberships(const Topology&, const Route&, int lane);
   static void share_ids(std::vector<Membership>&, Lane&, const nccl::Api&);
   void join(const Membership& membership, nccl::Config config);
 
@@ -67,7 +73,8 @@ class Communicators {
 
   const std::shared_ptr<Device> device_;
   const nccl::Api api_;
-  std::vector<std::array<nccl::Comm, kGroupCount>> by_lane_;
+  std::array<nccl::Comm, kGroupCount> comms_ = {};
+  std::array<Seat, kGroupCount> seats_ = {};
   std::mutex abort_mutex_;
   std::atomic<bool> aborted_{false};
 };

@@ -107,6 +107,7 @@ void CpuReduce::pipeline(size_t count, bool fetch_ahead, const Stage& fetch, con
 void CpuReduce::transfer(const Piece& piece, DType type, Chunk& chunk, bool down) {
   const cuda::Stream stream = (down ? down_ : up_).get();
   if (piece.parts.size() > kMostCopies) {
+    chunk.packer.retire_all();  // the host has waited for the chunk's last transfer
     chunk.packer.load(piece, type, {}, false, stream);
     return down ? chunk.packer.pack(chunk.memory.get(), {}, {}, stream)
                 : chunk.packer.unpack(chunk.memory.get(), {}, {}, stream);

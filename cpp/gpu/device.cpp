@@ -40,6 +40,12 @@ std::string Device::bus_id() const {
   return text;
 }
 
+size_t Device::free_memory() const {
+  size_t free, total;
+  driver.get_memory(&free, &total);
+  return free;
+}
+
 OwnedStream Device::new_stream() {
   int lowest, highest;
   driver.get_priorities(&lowest, &highest);
@@ -54,7 +60,7 @@ Memory Device::allocate(size_t bytes) {
   if (result == cuda::kOutOfMemory) {
     throw GpuError("cuda:" + std::to_string(ordinal) +
                    " is out of memory, with no room for Perseus's buffers. They are made at the "
-                   "first collective on a GPU tensor: have that earlier, call "
+                   "first collectives on it: have those earlier, call "
                    "torch.cuda.empty_cache() before it, or lower PERSEUS_ALLREDUCE_STREAMS");
   }
   if (result != cuda::kSuccess) cuda::throw_error(driver.allocate.symbol, result);
@@ -67,6 +73,12 @@ Memory Device::allocate_pinned(size_t bytes) {
   driver.allocate_pinned(&memory, bytes, cuda::kHostAllocDeviceMap);
   return own(static_cast<std::byte*>(memory),
              [](const auto& calls, auto owned) { calls.free_pinned.unchecked(owned); });
+}
+
+bool Device::is_capturing(cuda::Stream stream) const {
+  int capture;
+  driver.is_capturing(stream, &capture);
+  return capture != cuda::kNotCapturing;
 }
 
 // An event can be used again at once: a stream's wait is for the record that it has seen.

@@ -36,6 +36,7 @@ class Device : public std::enable_shared_from_this<Device> {
 
   std::string uuid() const;
   std::string bus_id() const;
+  size_t free_memory() const;
 
   // Of high priority, and with no ties to the default stream.
   OwnedStream new_stream();
@@ -43,6 +44,7 @@ class Device : public std::enable_shared_from_this<Device> {
   Memory allocate(size_t bytes);
   Memory allocate_pinned(size_t bytes);
 
+  bool is_capturing(cuda::Stream stream) const;
   Mark mark(cuda::Stream stream);
   bool has_passed(const Mark& mark) const;
   bool has_passed(const std::vector<Mark>& marks) const;

@@ -55,6 +55,7 @@ constexpr int kOldestDriver = 11080;  // the first that reads PTX 7.8
   X(destroy_event, cuEventDestroy_v2, Event)                                                      \
   X(record_event, cuEventRecord, Event, Stream)                                                   \
   X(query_event, cuEventQuery, Event)                                                             \
+  X(get_memory, cuMemGetInfo_v2, size_t*, size_t*)                                                \
   X(allocate, cuMemAlloc_v2, Address*, size_t)                                                    \
   X(free, cuMemFree_v2, Address)                                                                  \
   X(allocate_pinned, cuMemHostAlloc, void**, size_t, unsigned)                                    \

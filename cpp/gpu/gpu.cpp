@@ -15,36 +15,45 @@ constexpr int kTimeoutsToConnect = 5;
 // A rank may be in many process sets.
 constexpr size_t kSetsToALargestBuffer = 4;
 
+// A lane that the user has not asked for leaves at least this much of the GPU free.
+constexpr size_t kRoomForAFurtherLane = size_t{2} << 30;
+
 cuda::Stream as_stream(uintptr_t handle) { return reinterpret_cast<cuda::Stream>(handle); }
 
 }  // namespace
 
-Gpu::Gpu(GpuOptions options, Duration timeout, const Health& health, Timeline& timeline,
-         GpuHooks hooks)
+Gpu::Gpu(GpuOptions options, Duration timeout, int concurrency, const Health& health,
+         Timeline& timeline, GpuHooks hooks)
     : options_(std::move(options)),
       timeout_(timeout),
+      concurrency_(concurrency),
       health_(health),
       timeline_(timeline),
       hooks_(std::move(hooks)) {}
 
-std::vector<Mark> Gpu::mark_ready(const GpuPlace& place) {
-  std::unique_lock lock(mutex_);
-  if (closed_) return {};
-  if (!device_) device_ = std::make_shared<Device>(place.device);
-  const std::shared_ptr<Device> device = device_;
-  lock.unlock();
-  if (place.device != device->ordinal) {
-    throw std::invalid_argument(
-        "the tensor is on cuda:" + std::to_string(place.device) +
-        ", but this rank's earlier ones were on cuda:" + std::to_string(device->ordinal) +
-        ". A rank uses one GPU: call torch.cuda.set_device(hvd.local_rank()) after hvd.init()");
+// Null once the job is over.
+std::shared_ptr<Device> Gpu::open(int ordinal) {
+  std::lock_guard lock(mutex_);
+  if (closed_) return nullptr;
+  if (!resources_.count(ordinal)) {
+    resources_.emplace(ordinal, Resources{std::make_shared<Device>(ordinal)});
   }
+  home_ = home_.value_or(ordinal);
+  return resources_.at(ordinal).device;
+}
+
+Gpu::Resources& Gpu::resources_of(int ordinal) {
+  std::lock_guard lock(mutex_);
+  return resources_.at(ordinal);
+}
+
+std::vector<Mark> Gpu::mark(const GpuPlace& place) {
+  const auto device = open(place.device);
+  if (!device) return {};
   const Device::Scope scope(*device);
   std::vector<Mark> marks;
   for (uintptr_t stream : place.streams) {
-    int capture;
-    device->driver.is_capturing(as_stream(stream), &capture);
-    if (capture != cuda::kNotCapturing) {
+    if (device->is_capturing(as_stream(stream))) {
       throw std::invalid_argument("a collective cannot be captured in a CUDA graph");
     }
     marks.push_back(device->mark(as_stream(stream)));
@@ -52,60 +61,103 @@ std::vector<Mark> Gpu::mark_ready(const GpuPlace& place) {
   return marks;
 }
 
-std::optional<int> Gpu::ordinal() {
+void Gpu::make_wait(const GpuPlace& place, const std::vector<Mark>& marks) {
+  const auto device = open(place.device);
+  if (!device) return;
+  const Device::Scope scope(*device);
+  for (uintptr_t stream : place.streams) {
+    for (const Mark& mark : marks) device->make_wait(as_stream(stream), mark);
+  }
+}
+
+bool Gpu::is_capturing(const GpuPlace& place) {
+  const auto device = open(place.device);
+  if (!device) return false;
+  const Device::Scope scope(*device);
+  return device->is_capturing(as_stream(place.streams.at(0)));
+}
+
+std::optional<int> Gpu::home() {
   std::lock_guard lock(mutex_);
-  return device_ ? std::optional(device_->ordinal) : std::nullopt;
+  return home_;
 }
 
 // The default stream waits for every thread's own, whose handle would mean another stream here.
 Mark Gpu::mark_allocation(const GpuPlace& place) {
   const uintptr_t stream = place.streams.at(0);
-  const Device::Scope scope(*device_);
-  return device_->mark(as_stream(stream == cuda::kStreamPerThread ? 0 : stream));
+  Device& device = *resources_of(place.device).device;
+  const Device::Scope scope(device);
+  return device.mark(as_stream(stream == cuda::kStreamPerThread ? 0 : stream));
 }
 
-// A later set's allocations may wait for collectives that are spinning. Those end all the same:
-// they are no later in the log than this, and every rank's launcher goes on meanwhile.
-bool Gpu::set_up(uint32_t set, Lane& lane, int lanes, int concurrency) {
-  const Device::Scope scope(*device_);
-  const Topology& topology = lane.topology();
+// Allocations may wait for collectives that are spinning. Those end all the same: they are no later
+// in the log than this, and every rank's launcher goes on meanwhile.
+Circuit* Gpu::set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int most_lanes) {
+  Resources& resources = resources_of(ordinal);
+  Device& device = *resources.device;
+  const Device::Scope scope(device);
   std::optional<nccl::Api> api;
-  const Route route = agree_on_route(lane, topology, *device_, options_, api);
-  prepare(route, concurrency);
+  const Route route = agree_on_route(lane, device, most_lanes, options_, api);
+  prepare(resources, route);
+  std::shared_ptr<Circuit> circuit;
   if (route.way != Route::kCpuReduce) {
-    if (route.way == Route::kAlone) lanes = 1;
     const size_t largest = options_.largest_buffer / (set == 0 ? 1 : kSetsToALargestBuffer);
-    const size_t buffer_bytes = std::min(largest, options_.buffer_budget / lanes) / kPage * kPage;
-    const auto circuit = std::make_shared<Circuit>(
-        set, LaneSetting{*device_, *module_, topology, route, launcher_->last_collective()}, lanes,
-        buffer_bytes);
-    if (route.way == Route::kNccl) {
-      circuit->setting.communicators = Communicators::connect(
-          lane, topology, device_, *api, route, lanes, kTimeoutsToConnect * timeout_, health_);
-    }
+    const size_t bytes = std::min(largest, options_.buffer_budget / route.lanes) / kPage * kPage;
+    circuit = std::make_shared<Circuit>(set, id,
+                                        LaneSetting{device, *resources.module, lane.topology(),
+                                                    route, api, bytes, resources.last_collective});
+    if (route.way == Route::kNccl) options_.before_connecting(route.orders_launches);
     launcher_->add(circuit);
+    open_lane(lane, *circuit);
   }
-  if (set == 0) options_.announce(route);
-  return route.way != Route::kCpuReduce;
+  std::unique_lock lock(mutex_);
+  const bool is_news = set == 0 && !std::exchange(has_announced_, true);
+  lock.unlock();
+  if (is_news) options_.announce(route);
+  return circuit.get();
 }
 
-// What all process sets share.
-void Gpu::prepare(const Route& route, int concurrency) {
+void Gpu::prepare(Resources& resources, const Route& route) {
   std::lock_guard one_at_a_time(preparing_);
-  if (!module_) module_ = std::make_unique<KernelModule>(*device_);
+  Device& device = *resources.device;
+  if (!resources.module) resources.module = std::make_unique<KernelModule>(device);
   if (route.way == Route::kCpuReduce) {
-    if (std::exchange(has_stages_, true)) return;
+    if (std::exchange(resources.has_stages, true)) return;
     std::list<CpuReduce> stages;
-    for (int i = 0; i < concurrency; ++i)
-      stages.emplace_back(*device_, *module_, health_, options_.chunk_bytes);
+    for (int i = 0; i < concurrency_; ++i) {
+      stages.emplace_back(device, *resources.module, health_, options_.chunk_bytes);
+    }
     std::lock_guard lock(mutex_);
-    idle_stages_ = std::move(stages);
+    resources.idle_stages = std::move(stages);
   } else if (!launcher_) {
     std::lock_guard lock(mutex_);
-    launcher_ = std::make_unique<Launcher>(*device_, health_, timeline_, hooks_);
+    launcher_ = std::make_unique<Launcher>(health_, timeline_, hooks_);
     watchdog_ =
         std::make_unique<Watchdog>(*launcher_, timeout_, options_.abort_limit, health_, hooks_);
   }
+}
+
+bool Gpu::add_lane(Lane& lane, Circuit& circuit) {
+  const Device& device = circuit.setting.device;
+  const Device::Scope scope(device);
+  if (options_.fits_lanes) {
+    const std::vector<uint64_t> free = lane.gather(uint64_t{device.free_memory()});
+    if (*std::min_element(free.begin(), free.end()) < kRoomForAFurtherLane) return false;
+  }
+  open_lane(lane, circuit);
+  return true;
+}
+
+void Gpu::open_lane(Lane& lane, Circuit& circuit) {
+  const LaneSetting& setting = circuit.setting;
+  const int index = static_cast<int>(circuit.lanes.size());
+  auto opened = std::make_unique<GpuLane>(setting, index);
+  if (setting.route.way == Route::kNccl) {
+    opened->connect(Communicators::connect(lane, setting.device.shared_from_this(), *setting.api,
+                                           setting.route, index, kTimeoutsToConnect * timeout_,
+                                           health_));
+  }
+  launcher_->add(circuit, std::move(opened));
 }
 
 void Gpu::forget(uint32_t set) {
@@ -116,11 +168,12 @@ void Gpu::forget(uint32_t set) {
 }
 
 // The stages are this rank's own affair, so any idle one will do.
-void Gpu::run_through_host(Lane& lane, const Collective& collective,
+void Gpu::run_through_host(Lane& lane, int ordinal, const Collective& collective,
                            const std::vector<Mark>& ready) {
+  std::list<CpuReduce>& idle = resources_of(ordinal).idle_stages;
   std::list<CpuReduce> taken;
   std::unique_lock lock(mutex_);
-  taken.splice(taken.end(), idle_stages_, idle_stages_.begin());
+  taken.splice(taken.end(), idle, idle.begin());
   lock.unlock();
   std::exception_ptr error;
   try {
@@ -129,19 +182,25 @@ void Gpu::run_through_host(Lane& lane, const Collective& collective,
     error = std::current_exception();  // to free the stage here would wait for the device
   }
   lock.lock();
-  idle_stages_.splice(idle_stages_.end(), taken);
+  idle.splice(idle.end(), taken);
   if (error) std::rethrow_exception(error);
 }
 
-void Gpu::examine_stall(Lane& lane) {
-  std::vector<int> stalled;
+void Gpu::examine_stall(Lane& lane, uint64_t position) {
   std::unique_lock lock(mutex_);
-  const uint64_t own = watchdog_ ? watchdog_->verdict() : Watchdog::kIdle;
+  const Watchdog::Verdict own = watchdog_ ? watchdog_->verdict() : Watchdog::Verdict{};
   lock.unlock();
-  const std::vector<uint64_t> verdicts = lane.gather(own);
+  const std::vector<uint64_t> states = lane.gather(uint64_t{own.state});
+  const std::vector<uint64_t> awaited = lane.gather(own.position);
+  const std::vector<uint64_t> reached = lane.gather(position);
+  const uint64_t reached_by_all = *std::min_element(reached.begin(), reached.end());
+  std::vector<int> stalled;
   for (int rank = 0; rank < lane.topology().size(); ++rank) {
-    if (verdicts[rank] == Watchdog::kActive) return;
-    if (verdicts[rank] == Watchdog::kStalled) stalled.push_back(rank);
+    if (states[rank] == Watchdog::kActive) return;
+    // Work that no ticket has placed may wait for a rank whose program has not come so far.
+    if (states[rank] == Watchdog::kStalled && awaited[rank] <= reached_by_all) {
+      stalled.push_back(rank);
+    }
   }
   if (stalled.empty()) return;
   std::ostringstream cause;
@@ -160,18 +219,17 @@ void Gpu::notice_failure() {
 void Gpu::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  const std::shared_ptr<Device> device = std::move(device_);
+  auto resources = std::exchange(resources_, {});
   std::unique_ptr<Watchdog> watchdog = std::move(watchdog_);
   lock.unlock();
-  if (!device) return;
+  if (resources.empty()) return;
   // Freeing waits for the whole device, where a kernel of the user's may wait for a lost rank.
   const LastResort last_resort(options_.abort_limit,
                                "ending the process, since the GPU does not stop after: " +
                                    (health_.failed() ? health_.cause() : "shutdown()"));
   watchdog.reset();
   launcher_.reset();
-  idle_stages_.clear();
-  module_.reset();
+  resources.clear();
 }
 
 }  // namespace perseus

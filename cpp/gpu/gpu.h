@@ -5,54 +5,74 @@
 
 namespace perseus {
 
-// A rank's GPU. Nothing calls CUDA until a tensor on a GPU comes, and says which one it is.
+// A rank's GPUs. Nothing calls CUDA until a tensor on a GPU comes, and says which one it is.
 class Gpu {
  public:
-  Gpu(GpuOptions options, Duration timeout, const Health& health, Timeline& timeline,
-      GpuHooks hooks);
+  // `concurrency` is how many tasks the host runs at once.
+  Gpu(GpuOptions options, Duration timeout, int concurrency, const Health& health,
+      Timeline& timeline, GpuHooks hooks);
 
-  // On the caller's thread. Throws std::invalid_argument for another GPU than the first, or for a
-  // stream that is capturing a graph, and GpuError if CUDA does not work.
-  std::vector<Mark> mark_ready(const GpuPlace& place);
+  // These take streams of the calling thread, and throw GpuError if CUDA does not work.
+  // The first throws std::invalid_argument for a stream that is capturing a graph.
+  std::vector<Mark> mark(const GpuPlace& place);
+  void make_wait(const GpuPlace& place, const std::vector<Mark>& marks);
+  bool is_capturing(const GpuPlace& place);
 
-  std::optional<int> ordinal();
+  // The first one that was used.
+  std::optional<int> home();
 
   // On any thread, for memory that was allocated after the request was made.
   Mark mark_allocation(const GpuPlace& place);
 
-  // All ranks of a process set call this together, once, after mark_ready() and before what
-  // follows. Returns whether the set's work goes to the launcher, or else through the host.
-  bool set_up(uint32_t set, Lane& lane, int lanes, int concurrency);
+  // All ranks of a process set call this together, each with a GPU that it has used. Returns their
+  // circuit, which has one lane so far, or null if their work goes through the host.
+  Circuit* set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int most_lanes);
+  // They also call this together. Returns false if a rank cannot spare the memory.
+  bool add_lane(Lane& lane, Circuit& circuit);
   // When no rank runs anything for the set any more.
   void forget(uint32_t set);
 
   Launcher& launcher() { return *launcher_; }
-  void run_through_host(Lane& lane, const Collective& collective, const std::vector<Mark>& ready);
+  void run_through_host(Lane& lane, int ordinal, const Collective& collective,
+                        const std::vector<Mark>& ready);
 
-  // All ranks call this together. Throws if NCCL has stalled with no rank to wait for.
-  void examine_stall(Lane& lane);
+  // All ranks call this together, with the last position that they have given to the launcher.
+  // Throws if NCCL has stalled with no rank to wait for.
+  void examine_stall(Lane& lane, uint64_t position);
 
   void notice_failure();
   // When nothing runs any more.
   void close();
 
  private:
-  void prepare(const Route& route, int concurrency);
+  // What all circuits on one GPU share.
+  struct Resources {
+    std::shared_ptr<Device> device;
+    std::unique_ptr<KernelModule> module = {};
+    Mark last_collective = {};
+    bool has_stages = false;
+    std::list<CpuReduce> idle_stages = {};
+  };
+
+  std::shared_ptr<Device> open(int ordinal);
+  Resources& resources_of(int ordinal);
+  void prepare(Resources& resources, const Route& route);
+  void open_lane(Lane& lane, Circuit& circuit);
 
   const GpuOptions options_;
   const Duration timeout_;
+  const int concurrency_;
   const Health& health_;
   Timeline& timeline_;
   const GpuHooks hooks_;
 
   std::mutex preparing_;  // two process sets may be set up at once
-  bool has_stages_ = false;
 
   std::mutex mutex_;
   bool closed_ = false;
-  std::shared_ptr<Device> device_;
-  std::unique_ptr<KernelModule> module_;
-  std::list<CpuReduce> idle_stages_;
+  bool has_announced_ = false;
+  std::optional<int> home_;
+  std::map<int, Resources> resources_;
   std::unique_ptr<Launcher> launcher_;
   std::unique_ptr<Watchdog> watchdog_;
 };

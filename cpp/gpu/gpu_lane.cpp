@@ -10,35 +10,59 @@ using nccl::Comm;
 
 constexpr int kBytes = nccl::type_of(DType::UInt8);
 
-// A lone tensor that needs no conversion goes to NCCL as it is. All ranks see that alike.
-bool can_skip_packing(const Collective& collective, const Piece& piece) {
-  const Reduction& reduction = collective.reduction;
-  const Wire wire = Wire::exact(reduction);
-  return piece.parts.size() == 1 && !wire.encoding && wire.type == reduction.type &&
-         reduction.prescale == 1 && !collective.payload.checks_finite();
+// The host can be this many tensors ahead of a lane.
+constexpr size_t kPartsInFlight = 8 * Piece::kMostParts;
+
+// NCCL has other algorithms for small and for large sums.
+constexpr size_t kWarmUpBytes[] = {64, 4 << 20};
+
+bool are_equally_long(const std::vector<Segment>& blocks) {
+  const auto is_as_long = [&](const Segment& block) { return block.count == blocks[0].count; };
+  return std::all_of(blocks.begin(), blocks.end(), is_as_long);
+}
+
+// Whether NCCL can read the tensors as they are. All ranks see that alike.
+bool needs_no_conversion(const Reduction& r) {
+  const Wire wire = Wire::uncompressed(r);
+  return !wire.encoding && wire.type == r.type && r.prescale == 1;
+}
+
+// NCCL's operation on tensors that are not packed, and what is left to scale afterwards.
+std::pair<int, Scale> direct_operation(const Reduction& r) {
+  const bool averages =
+      r.is_native && is_float(r.type) && r.op == ReduceOp::Sum && r.postscale.divisor != 1;
+  if (averages) return {nccl::kAverage, {r.postscale.factor}};
+  return {nccl::op_of(r.op), r.postscale};
+}
+
+// For packing and for unpacking. Sixteen bits may hold a mean and not the sum.
+std::pair<Scale, Scale> scales_of(const Reduction& r) {
+  if (!Wire::is_narrow(r)) return {{r.prescale}, r.postscale};
+  return {{r.prescale, r.postscale.divisor}, {r.postscale.factor}};
 }
 
 }  // namespace
 
-GpuLane::GpuLane(LaneSetting& setting, int index, size_t buffer_bytes)
+GpuLane::GpuLane(const LaneSetting& setting, int index)
     : setting_(setting),
       topology_(setting.topology),
       index_(index),
-      buffer_bytes_(buffer_bytes),
       stream_(setting.device.new_stream()),
-      buffer_(setting.device.allocate(buffer_bytes)),
-      narrow_buffer_(setting.route.two_level ? setting.device.allocate(buffer_bytes / 2)
-                                             : nullptr) {}
+      buffer_(setting.device.allocate(setting.buffer_bytes)),
+      narrow_buffer_(setting.route.two_level ? setting.device.allocate(setting.buffer_bytes / 2)
+                                             : nullptr),
+      packer_(setting.device, setting.module, kPartsInFlight) {}
 
 // A compressed piece is no longer than others, as it may have to be sent again in full.
 std::vector<Piece> GpuLane::cut(Collective& collective) const {
-  const size_t capacity = buffer_bytes_ / Wire::exact(collective.reduction).width();
+  const size_t capacity = setting_.buffer_bytes / Wire::uncompressed(collective.reduction).width();
   switch (collective.kind) {
     case Kind::Allgather:
       return std::vector<Piece>(longest_of(collective.blocks) > 0);
     case Kind::Alltoall:
       return std::vector<Piece>(collective.longest_send > 0);
     case Kind::ReduceScatter:
+      if (can_scatter_directly(collective)) return std::vector<Piece>(1);
       return cut_side_by_side(collective.blocks, capacity);
     default:
       const size_t unit = topology_.smallest_host_size() * kernels::kRunAlignment;
@@ -47,65 +71,92 @@ std::vector<Piece> GpuLane::cut(Collective& collective) const {
 }
 
 void GpuLane::enqueue(const Collective& collective, const Piece& piece, Compress compress,
-                      Packer& packer, const std::vector<Mark>& ready) {
+                      const std::vector<Mark>& ready) {
   const Reduction& reduction = collective.reduction;
+  const bool checks = collective.payload.checks_finite();
   if (!piece.parts.empty()) {
-    packer.load(piece, reduction.type, Wire::exact(reduction), collective.payload.checks_finite(),
-                stream());
+    packer_.load(piece, reduction.type, Wire::uncompressed(reduction), checks, stream());
   }
   for (const Mark& mark : ready) setting_.device.make_wait(stream(), mark);
   if (collective.kind == Kind::Allgather) return allgather(collective);
   if (collective.kind == Kind::Alltoall) return alltoall(collective);
-  if (collective.kind == Kind::ReduceScatter) return reduce_scatter(collective, piece, packer);
-  if (collective.kind == Kind::Broadcast) return broadcast(piece, collective.root, packer);
-  const bool is_flat = setting_.communicators && !setting_.route.two_level;
-  if (is_flat && compress == Compress::Nowhere && can_skip_packing(collective, piece)) {
-    return allreduce_directly(reduction, piece.parts[0], packer);
+  if (collective.kind == Kind::ReduceScatter) return reduce_scatter(collective, piece);
+  if (collective.kind == Kind::Broadcast) return broadcast(piece, collective.root);
+  const bool is_flat = communicators_ && !setting_.route.two_level;
+  const bool is_plain = compress == Compress::Nowhere && !checks && needs_no_conversion(reduction);
+  if (is_flat && is_plain && piece.parts.size() == 1) {
+    return allreduce_directly(reduction, piece.parts[0]);
   }
-  allreduce(reduction, piece, compress, packer);
+  allreduce(reduction, piece, compress);
 }
 
 // Ranks that started two lanes' collectives in different orders could wait for each other for ever.
 // Where NCCL does not prevent that, each collective follows the one before it.
 template <typename Launch>
 void GpuLane::in_turn(Launch launch) {
-  if (!setting_.communicators) return;
+  if (!communicators_) return;
   if (setting_.last_collective) setting_.device.make_wait(stream(), setting_.last_collective);
-  launch(*setting_.communicators);
+  launch(*communicators_);
   if (!setting_.route.orders_launches) setting_.last_collective = setting_.device.mark(stream());
 }
 
-void GpuLane::allreduce(const Reduction& r, const Piece& piece, Compress compress, Packer& packer) {
+void GpuLane::warm_up() {
+  std::byte* const data = buffer_.get();
+  const size_t most = std::min(kWarmUpBytes[1], setting_.buffer_bytes);
+  setting_.device.driver.fill(cuda::address_of(data), 0, most, stream());
+  in_turn([&](Communicators& all) {
+    using C = Communicators;
+    for (const C::Group group : {C::kEveryone, C::kThisHost, C::kAcrossHosts}) {
+      const C::Seat seat = all.seat_in(group);
+      if (seat.size == 0) continue;
+      for (size_t bytes : kWarmUpBytes) {
+        all.launch(group, [&](Api api, Comm comm) {
+          return api.allreduce(data, data, std::min(bytes, most) / sizeof(float),
+                               nccl::type_of(DType::Float32), nccl::op_of(ReduceOp::Sum), comm,
+                               stream());
+        });
+      }
+      all.launch(group, [&](Api api, Comm comm) {  // the ring, which neither sum need have taken
+        return api.allgather(data + seat.index, data, 1, kBytes, comm, stream());
+      });
+    }
+  });
+}
+
+void GpuLane::allreduce(const Reduction& r, const Piece& piece, Compress compress) {
   const bool is_lossy = compress != Compress::Nowhere;
   const bool packs_lossy = compress == Compress::Everywhere;
-  const Wire result = is_lossy ? Wire{r.compression->wire} : Wire::exact(r);
-  const Wire packed = packs_lossy ? result : Wire::exact(r);
+  const Wire result = is_lossy ? Wire{r.compression->wire} : Wire::uncompressed(r);
+  const Wire packed = packs_lossy ? result : Wire::uncompressed(r);
   const double scale = is_lossy ? r.compression->scale : 1;
+  auto [before, after] = scales_of(r);
+  if (packs_lossy) before.factor *= scale;
+  after.divisor *= scale;
 
-  packer.pack(buffer_.get(), packed, {r.prescale * (packs_lossy ? scale : 1)}, stream());
+  packer_.pack(buffer_.get(), packed, before, stream());
   if (setting_.route.two_level) {
     reduce_in_two_levels(piece.count, packed, result, scale, r.op);
   } else {
-    reduce_flat(buffer_.get(), buffer_.get(), piece.count, packed, r.op);
+    reduce_flat(buffer_.get(), buffer_.get(), piece.count, packed, nccl::op_of(r.op));
   }
-  if (!is_lossy) return packer.unpack(buffer_.get(), result, r.postscale, stream());
-  packer.unpack_if_finite((packs_lossy ? buffer_ : narrow_buffer_).get(), result,
-                          {r.postscale.factor, r.postscale.divisor * scale}, stream());
+  if (!is_lossy) return packer_.unpack(buffer_.get(), result, after, stream());
+  packer_.unpack_if_finite((packs_lossy ? buffer_ : narrow_buffer_).get(), result, after, stream());
 }
 
-void GpuLane::allreduce_directly(const Reduction& r, const Piece::Part& part, Packer& packer) {
+void GpuLane::allreduce_directly(const Reduction& r, const Piece::Part& part) {
   const size_t skipped = part.first * size_of(r.type);
   std::byte* const out = part.segment->out + skipped;
-  reduce_flat(part.segment->in + skipped, out, part.count, {r.type}, r.op);
-  if (!r.postscale.is_identity()) packer.unpack(out, {r.type}, r.postscale, stream());
+  const auto [op, rest] = direct_operation(r);
+  reduce_flat(part.segment->in + skipped, out, part.count, {r.type}, op);
+  if (!rest.is_identity()) packer_.unpack(out, {r.type}, rest, stream());
 }
 
 void GpuLane::reduce_flat(const std::byte* in, std::byte* out, size_t count, const Wire& wire,
-                          ReduceOp op) {
+                          int op) {
   in_turn([&](Communicators& all) {
-    all.launch(index_, Communicators::kEveryone, [&](Api api, Comm comm) {
-      return api.allreduce(in, out, count * wire.numbers(), nccl::type_of(wire.type),
-                           nccl::op_of(op), comm, stream());
+    all.launch(Communicators::kEveryone, [&](Api api, Comm comm) {
+      return api.allreduce(in, out, count * wire.numbers(), nccl::type_of(wire.type), op, comm,
+                           stream());
     });
   });
 }
@@ -127,7 +178,7 @@ void GpuLane::reduce_in_two_levels(size_t count, const Wire& inside, const Wire&
         setting_.module.narrow(buffer_.get() + me * shard * inside.width(), own, shard,
                                between.type, scale, stream());
       }
-      all.launch(index_, Communicators::kAcrossHosts, [&](Api api, Comm comm) {
+      all.launch(Communicators::kAcrossHosts, [&](Api api, Comm comm) {
         return api.allreduce(own, own, shard * between.numbers(), nccl::type_of(between.type),
                              nccl::op_of(op), comm, stream());
       });
@@ -138,18 +189,18 @@ void GpuLane::reduce_in_two_levels(size_t count, const Wire& inside, const Wire&
 
 void GpuLane::scatter_in_host(size_t shard, const Wire& wire, ReduceOp op) {
   if (topology_.local_size() == 1) return;
-  Communicators& all = *setting_.communicators;
+  Communicators& all = *communicators_;
   const int carriers = topology_.smallest_host_size();
   const auto shard_of = [&](int rank) { return buffer_.get() + rank * shard * wire.width(); };
   const size_t count = shard * wire.numbers();
   const int type = nccl::type_of(wire.type);
   if (carriers == topology_.local_size()) {
-    return all.launch(index_, Communicators::kThisHost, [&](Api api, Comm comm) {
+    return all.launch(Communicators::kThisHost, [&](Api api, Comm comm) {
       return api.reduce_scatter(buffer_.get(), shard_of(topology_.local_rank()), count, type,
                                 nccl::op_of(op), comm, stream());
     });
   }
-  all.launch_group(index_, Communicators::kThisHost, carriers, [&](Api api, Comm comm, int root) {
+  all.launch_group(Communicators::kThisHost, carriers, [&](Api api, Comm comm, int root) {
     return api.reduce(shard_of(root), shard_of(root), count, type, nccl::op_of(op), root, comm,
                       stream());
   });
@@ -157,47 +208,46 @@ void GpuLane::scatter_in_host(size_t shard, const Wire& wire, ReduceOp op) {
 
 void GpuLane::gather_in_host(std::byte* buffer, size_t shard_bytes) {
   if (topology_.local_size() == 1) return;
-  Communicators& all = *setting_.communicators;
+  Communicators& all = *communicators_;
   const int carriers = topology_.smallest_host_size();
   const auto shard_of = [&](int rank) { return buffer + rank * shard_bytes; };
   if (carriers == topology_.local_size()) {
-    return all.launch(index_, Communicators::kThisHost, [&](Api api, Comm comm) {
+    return all.launch(Communicators::kThisHost, [&](Api api, Comm comm) {
       return api.allgather(shard_of(topology_.local_rank()), buffer, shard_bytes, kBytes, comm,
                            stream());
     });
   }
-  all.launch_group(index_, Communicators::kThisHost, carriers, [&](Api api, Comm comm, int root) {
+  all.launch_group(Communicators::kThisHost, carriers, [&](Api api, Comm comm, int root) {
     return api.broadcast(shard_of(root), shard_of(root), shard_bytes, kBytes, root, comm, stream());
   });
 }
 
-void GpuLane::broadcast(const Piece& piece, int root, Packer& packer) {
+void GpuLane::broadcast(const Piece& piece, int root) {
   const Piece::Part& first = piece.parts[0];
   const bool packs = piece.parts.size() > 1;
   std::byte* const data = packs ? buffer_.get() : first.segment->out + first.first;
-  if (packs && topology_.rank() == root) packer.pack(data, {}, {}, stream());
+  if (packs && topology_.rank() == root) packer_.pack(data, {}, {}, stream());
   in_turn([&](Communicators& all) {
-    all.launch(index_, Communicators::kEveryone, [&](Api api, Comm comm) {
+    all.launch(Communicators::kEveryone, [&](Api api, Comm comm) {
       return api.broadcast(data, data, packs ? piece.count : first.count, kBytes, root, comm,
                            stream());
     });
   });
-  if (packs && topology_.rank() != root) packer.unpack(data, {}, {}, stream());
+  if (packs && topology_.rank() != root) packer_.unpack(data, {}, {}, stream());
 }
 
 void GpuLane::allgather(const Collective& collective) {
   const std::vector<Segment>& blocks = collective.blocks;
-  if (!setting_.communicators) return copy(blocks[0].out, collective.own, blocks[0].count);
-  const auto is_as_long = [&](const Segment& block) { return block.count == blocks[0].count; };
+  if (!communicators_) return copy(blocks[0].out, collective.own, blocks[0].count);
   in_turn([&](Communicators& all) {
-    if (std::all_of(blocks.begin(), blocks.end(), is_as_long)) {
-      return all.launch(index_, Communicators::kEveryone, [&](Api api, Comm comm) {
+    if (are_equally_long(blocks)) {
+      return all.launch(Communicators::kEveryone, [&](Api api, Comm comm) {
         return api.allgather(collective.own, blocks[0].out, blocks[0].count, kBytes, comm,
                              stream());
       });
     }
     const int ranks = topology_.size();
-    all.launch_group(index_, Communicators::kEveryone, ranks, [&](Api api, Comm comm, int root) {
+    all.launch_group(Communicators::kEveryone, ranks, [&](Api api, Comm comm, int root) {
       const Segment& block = blocks[root];
       if (block.count == 0) return nccl::kSuccess;
       const std::byte* const source = root == topology_.rank() ? collective.own : block.out;
@@ -218,28 +268,47 @@ void GpuLane::alltoall(const Collective& collective) {
                  : api.receive(part.out, part.count, kBytes, peer, comm, stream());
   };
   in_turn([&](Communicators& all) {
-    all.launch_group(index_, Communicators::kEveryone, 2 * topology_.size(), transfer);
+    all.launch_group(Communicators::kEveryone, 2 * topology_.size(), transfer);
   });
+}
+
+// The blocks of a request follow each other in memory.
+bool GpuLane::can_scatter_directly(const Collective& collective) const {
+  const std::vector<Segment>& blocks = collective.blocks;
+  return communicators_ && blocks[0].count > 0 && are_equally_long(blocks) &&
+         needs_no_conversion(collective.reduction) &&
+         direct_operation(collective.reduction).second.is_identity();
 }
 
 // Where a block is shorter than the others, what happens to be in the buffer is reduced, and
 // unread.
-void GpuLane::reduce_scatter(const Collective& collective, const Piece& piece, Packer& packer) {
+void GpuLane::reduce_scatter(const Collective& collective, const Piece& piece) {
   const Reduction& r = collective.reduction;
-  const Wire wire = Wire::exact(r);
+  const Wire wire = Wire::uncompressed(r);
+  const Segment& own = collective.blocks[topology_.rank()];
+  if (piece.parts.empty()) {
+    const int op = direct_operation(r).first;
+    return scatter_flat(collective.blocks[0].in, own.out, own.count, wire, op);
+  }
   const size_t shard = piece.count / topology_.size();
-  packer.pack(buffer_.get(), wire, {r.prescale}, stream());
+  const auto [before, after] = scales_of(r);
+  packer_.pack(buffer_.get(), wire, before, stream());
+  scatter_flat(buffer_.get(), buffer_.get() + topology_.rank() * shard * wire.width(), shard, wire,
+               nccl::op_of(r.op));
+  for (size_t part = 0; part < piece.parts.size(); ++part) {
+    if (piece.parts[part].segment != &own) continue;
+    packer_.unpack_part(part, buffer_.get(), wire, after, stream());
+  }
+}
+
+void GpuLane::scatter_flat(const std::byte* in, std::byte* out, size_t count, const Wire& wire,
+                           int op) {
   in_turn([&](Communicators& all) {
-    all.launch(index_, Communicators::kEveryone, [&](Api api, Comm comm) {
-      return api.reduce_scatter(
-          buffer_.get(), buffer_.get() + topology_.rank() * shard * wire.width(),
-          shard * wire.numbers(), nccl::type_of(wire.type), nccl::op_of(r.op), comm, stream());
+    all.launch(Communicators::kEveryone, [&](Api api, Comm comm) {
+      return api.reduce_scatter(in, out, count * wire.numbers(), nccl::type_of(wire.type), op, comm,
+                                stream());
     });
   });
-  for (size_t part = 0; part < piece.parts.size(); ++part) {
-    if (piece.parts[part].segment != &collective.blocks[topology_.rank()]) continue;
-    packer.unpack_part(part, buffer_.get(), wire, r.postscale, stream());
-  }
 }
 
 void GpuLane::copy(std::byte* to, const std::byte* from, size_t bytes) {

@@ -2,6 +2,9 @@
 
 #include <sys/prctl.h>
 
+#include <numeric>
+
+#include "support/hash.h"
 #include "support/napper.h"
 #include "support/threads.h"
 
@@ -11,10 +14,15 @@ namespace {
 // An aborted collective may hand its peers rubbish, so they get this long to hear of the failure.
 constexpr Duration kTimeToSpreadFailure = std::chrono::milliseconds(250);
 
+const std::vector<Segment*>& segments_of(const Launcher::Work& work) {
+  static const std::vector<Segment*> kNone;
+  return work.collective ? work.collective->payload.segments() : kNone;
+}
+
 }  // namespace
 
-Launcher::Launcher(Device& device, const Health& health, Timeline& timeline, const GpuHooks& hooks)
-    : device_(device), health_(health), timeline_(timeline), hooks_(hooks) {
+Launcher::Launcher(const Health& health, Timeline& timeline, const GpuHooks& hooks)
+    : health_(health), timeline_(timeline), hooks_(hooks) {
   thread_ = start_thread("perseus-gpu", [this] {
     prctl(PR_SET_TIMERSLACK, 1000);  // or the shortest nap would last 50 us longer
     try {
@@ -41,39 +49,48 @@ void Launcher::add(std::shared_ptr<Circuit> circuit) {
   circuits_.emplace(circuit->set, std::move(circuit));
 }
 
-void Launcher::remove(uint32_t set) {
-  std::unique_lock lock(mutex_);
-  const auto removed = circuits_.extract(set);
-  lock.unlock();  // freeing waits for the whole device
+void Launcher::add(Circuit& circuit, std::unique_ptr<GpuLane> lane) {
+  std::lock_guard lock(mutex_);
+  circuit.lanes.push_back(std::move(lane));
 }
 
-std::vector<std::shared_ptr<Circuit>> Launcher::all_circuits() {
-  std::vector<std::shared_ptr<Circuit>> all;
+void Launcher::remove(uint32_t set) {
+  decltype(circuits_) removed;  // freed last, since that waits for the whole device
   std::lock_guard lock(mutex_);
-  for (const auto& [set, circuit] : circuits_) all.push_back(circuit);
-  return all;
+  while (auto circuit = circuits_.extract(set)) removed.insert(std::move(circuit));
 }
 
 bool Launcher::push(Work given) {
   std::lock_guard lock(mutex_);
   if (closed_) return false;
   progress_ += works_.empty();
-  Circuit& circuit = *circuits_.at(given.set);
-  const auto work = works_.insert(works_.end(), {std::move(given), circuit, {}});
-  work->pieces = circuit.tracks[0].lane.cut(work->collective);
-  for (const Segment* segment : work->collective.payload.segments()) {
+  const auto work = works_.insert(works_.end(), {std::move(given), {}});
+  Circuit& circuit = work->circuit;
+  work->pieces =
+      work->collective ? circuit.lanes[0]->cut(*work->collective) : std::vector<Piece>(1);
+  for (const Segment* segment : segments_of(*work)) {
     work->follows_all |= outputs_.count(segment->out) > 0;
     outputs_.insert(segment->out);
   }
-  // Empty work takes a step too, so that `done` is always called by the launching thread.
-  work->unfinished = std::max<size_t>(work->pieces.size(), 1);
-  for (size_t piece = 0; piece < work->unfinished; ++piece) waiting_.push_back({work, piece});
+  Pieces due = work->resends;
+  if (due.empty()) {
+    // Empty work takes a step too, so that `done` is always called by the launching thread.
+    due.resize(std::max<size_t>(work->pieces.size(), 1));
+    std::iota(due.begin(), due.end(), 0);
+  }
+  work->unlaunched = work->unfinished = due.size();
+  for (size_t piece : due) {
+    const bool takes_turns = work->collective && work->lanes > 1;
+    const size_t lane = takes_turns ? circuit.turns++ % work->lanes : work->lanes - 1;
+    waiting_.push_back({work, piece, circuit.lanes.at(lane).get(), !work->resends.empty()});
+  }
+  has_news_ = true;
   changed_.notify_all();
   return true;
 }
 
 void Launcher::serve() {
-  const Device::Scope scope(device_);
+  const auto is_called = [this] { return has_news_ || closed_ || health_.failed(); };
   for (Napper napper;;) {
     health_.check();
     const bool launched = launch_next();
@@ -84,9 +101,9 @@ void Launcher::serve() {
     std::unique_lock lock(mutex_);
     if (closed_) return;
     if (flights_.empty()) {
-      changed_.wait(lock, [this] { return !waiting_.empty() || closed_ || health_.failed(); });
+      changed_.wait(lock, is_called);
     } else if (const Duration pause = napper.pause(); pause > Duration::zero()) {
-      changed_.wait_for(lock, pause);
+      changed_.wait_for(lock, pause, is_called);
     } else {
       lock.unlock();
       std::this_thread::yield();
@@ -96,47 +113,50 @@ void Launcher::serve() {
 
 bool Launcher::launch_next() {
   std::unique_lock lock(mutex_);
+  has_news_ = false;
   if (waiting_.empty()) return false;
   const Step step = waiting_.front();
-  const Accepted& work = *step.work;
-  Circuit& circuit = work.circuit;
-  // NCCL allocates for an alltoall at its first use of each communicator.
-  const Kind kind = work.collective.kind;
-  const bool needs_lane_0 =
-      kind == Kind::Alltoall || (circuit.setting.route.two_level && kind != Kind::Allreduce);
-  const size_t lanes = std::min<size_t>(circuit.tracks.size(), work.collective.lanes);
-  const size_t lane = needs_lane_0 ? 0 : circuit.launches % lanes;
-  Circuit::Track& track = circuit.tracks[lane];
-  if (track.launches - track.landings == Circuit::kFlightsInLane) return false;
+  const bool is_empty = step.work->pieces.empty();
+  if (!is_empty && !step.lane->has_room_for(step.work->pieces[step.piece])) return false;
   waiting_.pop_front();
-  if (!work.pieces.empty()) begun_.push_back(step.work);
+  if (!is_empty) begun_.push_back(step.work);
   lock.unlock();
-  if (work.pieces.empty()) {
-    finish(step.work);
-    return true;
-  }
-
-  const cuda::Stream stream = track.lane.stream();
-  if (work.follows_all) {
-    for (const Flight& flight : flights_) device_.make_wait(stream, flight.end);
-  }
-  Packer& packer = track.packers[track.launches++ % Circuit::kFlightsInLane];
-  track.lane.enqueue(work.collective, work.pieces[step.piece], compression_for(step), packer,
-                     work.ready);
-  flights_.push_back({step, lane, circuit.launches++, &packer, device_.mark(stream), Clock::now()});
+  is_empty ? finish(step.work) : launch(step);
   return true;
 }
 
+void Launcher::launch(const Step& step) {
+  Accepted& work = *step.work;
+  GpuLane& lane = *step.lane;
+  Device& device = work.circuit.setting.device;
+  const Device::Scope scope(device);
+  if (work.follows_all) {
+    for (const auto& [_, flights] : flights_) device.make_wait(lane.stream(), flights.back().end);
+  }
+  if (work.collective) {
+    const Compress compress = compression_for(step);
+    work.is_final &= compress == Compress::Nowhere && !work.collective->payload.checks_finite();
+    lane.enqueue(*work.collective, work.pieces[step.piece], compress, work.ready);
+  } else {
+    lane.warm_up();
+  }
+  const Mark end = work.ends[&lane] = device.mark(lane.stream());
+  flights_[&lane].push_back({step, work.circuit.launches++, end, Clock::now()});
+  if (work.unlaunched == 0 || --work.unlaunched > 0) return;
+  std::vector<Mark> ends;
+  for (const auto& [_, last] : work.ends) ends.push_back(last);
+  work.launched(std::move(ends), work.is_final);
+}
+
 Compress Launcher::compression_for(const Step& step) {
-  const Collective& collective = step.work->collective;
+  const Collective& collective = *step.work->collective;
   const LaneSetting& setting = step.work->circuit.setting;
   Backoff& backoff = step.work->circuit.backoff;
   Compress where = collective.compress;
-  if (where == Compress::OutsideSharedMemory) where = Compress::Everywhere;
   if (where == Compress::BetweenHosts && !setting.route.two_level) {
     where = setting.topology.host_count() > 1 ? Compress::Everywhere : Compress::Nowhere;
   }
-  if (where == Compress::Nowhere) return where;
+  if (where == Compress::Nowhere || Wire::is_narrow(collective.reduction)) return Compress::Nowhere;
   const Backoff::Key key{collective.reduction.identity, step.piece};
   if (step.is_resend) backoff.note_overflow(key);
   return !step.is_resend && backoff.should_compress(key) ? where : Compress::Nowhere;
@@ -145,21 +165,27 @@ Compress Launcher::compression_for(const Step& step) {
 bool Launcher::land_finished() {
   bool landed = false;
   for (auto next = flights_.begin(); next != flights_.end();) {
-    const auto flight = next++;
-    Circuit& circuit = flight->step.work->circuit;
-    Circuit::Track& track = circuit.tracks[flight->lane];
-    const bool is_first_in_lane =
-        flight->packer == &track.packers[track.landings % Circuit::kFlightsInLane];
-    if (!is_first_in_lane) continue;
-    const bool has_ended = device_.has_passed(flight->end);
-    // After the query, because a collective also ends when it fails or is aborted.
-    if (circuit.setting.communicators) circuit.setting.communicators->check(flight->lane);
-    health_.check();
-    if (!has_ended) continue;
-    ++track.landings;
-    if (timeline_.is_on()) trace(*flight);
-    land(*flight);
-    flights_.erase(flight);
+    const auto entry = next++;
+    std::deque<Flight>& flights = entry->second;
+    {
+      const Step& oldest = flights.front().step;
+      const Device& device = oldest.work->circuit.setting.device;
+      const Device::Scope scope(device);
+      const bool has_ended = device.has_passed(flights.front().end);
+      // After the query, because a collective also ends when it fails or is aborted.
+      if (oldest.lane->communicators()) oldest.lane->communicators()->check();
+      health_.check();
+      if (!has_ended) continue;
+    }
+    const Flight flight = std::move(flights.front());
+    flights.pop_front();
+    if (timeline_.is_on()) trace(flight);
+    if (flights.empty()) {
+      flights_.erase(entry);
+    } else {
+      flights.front().started_at = Clock::now();
+    }
+    land(flight);
     landed = true;
   }
   return landed;
@@ -168,48 +194,47 @@ bool Launcher::land_finished() {
 // As the host sees it: from the launch, or the end of the piece before, to the poll that finds it.
 void Launcher::trace(const Flight& flight) {
   const Accepted& work = *flight.step.work;
-  Clock::time_point& last_landing = work.circuit.tracks[flight.lane].last_landing;
-  const std::string track = work.set == 0
-                                ? "GPU lane " + std::to_string(flight.lane)
+  if (work.activity.empty()) return;
+  const std::string track = work.circuit.set == 0
+                                ? "GPU lane " + std::to_string(flight.step.lane->index())
                                 : "GPU lane of " + work.circuit.setting.topology.list_all();
-  if (!work.activity.empty()) {
-    timeline_.span(track, work.activity, std::max(flight.launched_at, last_landing), work.tensors);
-  }
-  last_landing = Clock::now();
+  timeline_.span(track, work.activity, flight.started_at, work.tensors);
 }
 
 // All ranks see the same overflow, but each at a moment of its own. Agreement gives the second
 // attempt its place among the launches.
 void Launcher::land(const Flight& flight) {
+  const Step step = flight.step;
+  Accepted& work = *step.work;
   {
     std::lock_guard lock(mutex_);
-    begun_.erase(std::find(begun_.begin(), begun_.end(), flight.step.work));
+    begun_.erase(std::find(begun_.begin(), begun_.end(), step.work));
     ++progress_;
   }
-  const Step step = flight.step;
-  const Piece& piece = step.work->pieces[step.piece];
-  const bool is_packed = step.work->collective.kind == Kind::Allreduce;
-  if (is_packed && flight.packer->has_overflowed()) {
-    return hooks_.agree(step.work->set, flight.number, [this, step] {
+  const bool has_overflowed = !step.lane->retire(work.pieces[step.piece]);
+  if (has_overflowed && work.position == 0) {
+    const uint64_t number = Hash(work.circuit.id).add(flight.number).value();
+    return hooks_.agree(work.circuit.set, number, [this, step] {
       std::lock_guard lock(mutex_);
-      if (!closed_) waiting_.push_back({step.work, step.piece, true});
+      if (!closed_) waiting_.push_back({step.work, step.piece, step.lane, true});
+      has_news_ = true;
       changed_.notify_all();
     });
   }
-  if (is_packed) flight.packer->report_to_segments(piece);
+  if (has_overflowed) work.overflowed.push_back(step.piece);
   finish(step.work);
 }
 
 void Launcher::finish(Works::iterator work) {
   std::unique_lock lock(mutex_);
   if (--work->unfinished > 0) return;
-  for (const Segment* segment : work->collective.payload.segments()) {
-    outputs_.erase(outputs_.find(segment->out));
-  }
+  for (const Segment* segment : segments_of(*work)) outputs_.erase(outputs_.find(segment->out));
   const auto done = std::move(work->done);
+  Pieces overflowed = std::move(work->overflowed);
   works_.erase(work);
   lock.unlock();
-  done(true);
+  std::sort(overflowed.begin(), overflowed.end());  // lanes land in an order of their own
+  done(true, std::move(overflowed));
 }
 
 void Launcher::give_up() {
@@ -218,24 +243,28 @@ void Launcher::give_up() {
   waiting_.clear();
   begun_.clear();
   const Works abandoned = std::exchange(works_, {});
+  std::vector<std::pair<std::shared_ptr<Circuit>, cuda::Stream>> streams;
+  for (const auto& [set, circuit] : circuits_) {
+    for (const auto& lane : circuit->lanes) streams.emplace_back(circuit, lane->stream());
+  }
   lock.unlock();
   if (!abandoned.empty()) std::this_thread::sleep_for(kTimeToSpreadFailure);
   abort_communicators();
-  for (const auto& circuit : all_circuits()) {
-    for (const Circuit::Track& track : circuit->tracks) device_.drain(track.lane.stream());
-  }
-  for (const Work& work : abandoned) work.done(false);
+  for (const auto& [circuit, stream] : streams) circuit->setting.device.drain(stream);
+  for (const Work& work : abandoned) work.done(false, {});
   lock.lock();
   wound_up_ = true;
   changed_.notify_all();
 }
 
 void Launcher::abort_communicators() {
-  const auto circuits = all_circuits();
+  std::unique_lock lock(mutex_);
+  const auto kept = circuits_;
   std::vector<Communicators*> all;
-  for (const auto& circuit : circuits) {
-    if (circuit->setting.communicators) all.push_back(circuit->setting.communicators.get());
+  for (const auto& [set, circuit] : kept) {
+    for (Communicators* each : circuit->communicators()) all.push_back(each);
   }
+  lock.unlock();
   Communicators::abort(all);
 }
 
@@ -247,12 +276,15 @@ bool Launcher::wind_up(Duration patience) {
 
 Launcher::Status Launcher::status() {
   std::unique_lock lock(mutex_);
-  if (works_.empty()) return {progress_, false, false};
-  const uint64_t progress = progress_;
-  const std::vector<Mark> ready = (begun_.empty() ? works_.front() : *begun_.front()).ready;
+  if (works_.empty()) return {progress_, false, false, 0};
+  const Accepted& oldest = begun_.empty() ? works_.front() : *begun_.front();
+  Status status{progress_, true, false, oldest.position};
+  const std::vector<Mark> ready = oldest.ready;
+  const Device& device = oldest.circuit.setting.device;
   lock.unlock();
-  const Device::Scope scope(device_);
-  return {progress, true, !device_.has_passed(ready)};
+  const Device::Scope scope(device);
+  status.awaits_caller = !device.has_passed(ready);
+  return status;
 }
 
 }  // namespace perseus

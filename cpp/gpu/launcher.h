@@ -25,24 +25,35 @@ struct GpuHooks {
 // that order alone, so it is the same on all ranks.
 class Launcher {
  public:
+  using Pieces = std::vector<size_t>;
+
   struct Work {
-    uint32_t set;
-    Collective collective;
-    std::vector<Mark> ready;
-    std::function<void(bool succeeded)> done;  // called when the GPU has let go of the tensors
+    Circuit& circuit;
+    size_t lanes;                          // it takes its turns among the first so many
+    std::optional<Collective> collective;  // without one, it warms up the last of those lanes
+    std::vector<Mark> ready = {};
+
+    // All of it is in streams, up to `ends`. Unless it `is_final`, the host has yet to see flags.
+    std::function<void(std::vector<Mark> ends, bool is_final)> launched = [](auto, bool) {};
+    // The GPU has let go of the tensors.
+    std::function<void(bool succeeded, Pieces overflowed)> done = {};
+
+    // For work that no ticket has placed: its number among such, from 1. Nothing could place a
+    // second attempt either, so a piece that overflows is reported, and the caller resends it.
+    uint64_t position = 0;
+    Pieces resends = {};
 
     // For the timeline.
     std::string activity = {};
     std::vector<std::string> tensors = {};
   };
 
-  Launcher(Device& device, const Health& health, Timeline& timeline, const GpuHooks& hooks);
+  Launcher(const Health& health, Timeline& timeline, const GpuHooks& hooks);
   ~Launcher();
 
-  // For the LaneSetting of every circuit.
-  Mark& last_collective() { return last_collective_; }
   void add(std::shared_ptr<Circuit> circuit);
-  // The set, if it has a circuit, must have no work left.
+  void add(Circuit& circuit, std::unique_ptr<GpuLane> lane);
+  // The set's circuits must have no work left.
   void remove(uint32_t set);
 
   // Returns false after a failure.
@@ -53,6 +64,7 @@ class Launcher {
     uint64_t progress;  // rises with each piece that ends, and when work comes after a pause
     bool has_work;
     bool awaits_caller;  // the oldest flight is behind something in the caller's stream
+    uint64_t position;   // of that flight's work
   };
   Status status();
   // After a failure. Returns whether all work has been given back within `patience`.
@@ -61,29 +73,32 @@ class Launcher {
 
  private:
   struct Accepted : Work {
-    Circuit& circuit;
     std::vector<Piece> pieces;
+    size_t unlaunched = 0;
     size_t unfinished = 0;
     bool follows_all = false;  // it writes a tensor that earlier work, or itself, writes too
+    bool is_final = true;
+    std::map<const GpuLane*, Mark> ends = {};
+    Pieces overflowed = {};
   };
   using Works = std::list<Accepted>;
 
   struct Step {
     Works::iterator work;
     size_t piece;
+    GpuLane* lane;
     bool is_resend = false;
   };
   struct Flight {
     Step step;
-    size_t lane;
     uint64_t number;  // among the launches of its circuit
-    Packer* packer;
     Mark end;
-    Clock::time_point launched_at;
+    Clock::time_point started_at;
   };
 
   void serve();
   bool launch_next();
+  void launch(const Step& step);
   Compress compression_for(const Step& step);
   bool land_finished();
   void land(const Flight& flight);
@@ -91,25 +106,22 @@ class Launcher {
   void finish(Works::iterator work);
   void give_up();
 
-  std::vector<std::shared_ptr<Circuit>> all_circuits();
-
-  Device& device_;
   const Health& health_;
   Timeline& timeline_;
   const GpuHooks& hooks_;
 
-  // The launching thread's.
-  std::list<Flight> flights_;  // oldest first
-  Mark last_collective_;
+  // The launching thread's. No entry is empty, and the oldest flight comes first.
+  std::map<const GpuLane*, std::deque<Flight>> flights_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   Works works_;
   std::deque<Step> waiting_;
-  std::map<uint32_t, std::shared_ptr<Circuit>> circuits_;
+  std::multimap<uint32_t, std::shared_ptr<Circuit>> circuits_;
   std::list<Works::iterator> begun_;  // the work of each flight
   std::unordered_multiset<const std::byte*> outputs_;
   uint64_t progress_ = 0;
+  bool has_news_ = false;  // for the launching thread
   bool closed_ = false;
   bool wound_up_ = false;
 

@@ -51,6 +51,8 @@ constexpr int type_of(DType type) {
   return kTypes[static_cast<size_t>(type)];
 }
 
+constexpr int kAverage = 4;
+
 constexpr int op_of(ReduceOp op) {
   constexpr int kOps[] = {0, 3, 2, 1};
   return kOps[static_cast<size_t>(op)];

@@ -11,7 +11,7 @@ namespace perseus {
 // PERSEUS_GPU_TRANSPORT.
 enum class GpuTransport : uint8_t { Automatic, Nccl, Cpu };
 
-// How GPU tensors travel in a job. All ranks come to the same one.
+// How tensors travel among some GPUs, one for each rank. All ranks come to the same one.
 struct Route {
   enum Way { kAlone, kNccl, kCpuReduce };
 
@@ -20,11 +20,17 @@ struct Route {
   bool two_level = false;
   bool orders_launches = false;  // NCCL starts collectives in the order of their launches
   bool two_networks = false;
+  int lanes = 1;  // at most
+  bool is_short_of_shared_memory = false;
 };
+
+// NCCL_LAUNCH_ORDER_IMPLICIT, which holds for the whole process from its first communicator on.
+enum class LaunchOrder : uint8_t { Unavailable, Available, InForce };
 
 struct NcclEnvironment {
   nccl::Search search;
-  bool asks_for_launch_order = false;  // NCCL_LAUNCH_ORDER_IMPLICIT is 1, and was in time
+  LaunchOrder order = LaunchOrder::Unavailable;
+  uint64_t free_shared_memory = UINT64_MAX;  // in /dev/shm
 };
 
 struct GpuOptions {
@@ -32,6 +38,7 @@ struct GpuOptions {
   GpuTransport transport = GpuTransport::Automatic;
   bool two_level = false;     // for NCCL, which knows the topology and seldom needs it
   bool two_networks = false;  // the last lane takes TCP, and the others RDMA
+  bool fits_lanes = false;    // their number is only a limit: the user has not chosen it
 
   // The lanes share the budget. A task that is larger than a buffer goes in pieces.
   size_t buffer_budget = 256 << 20;
@@ -40,9 +47,14 @@ struct GpuOptions {
 
   Duration abort_limit = std::chrono::seconds(60);  // then the process is ended
 
-  // Called at the first operation on a GPU, on any thread.
+  // Called while GPUs are set up, on any thread.
   std::function<NcclEnvironment()> prepare_nccl = [] { return NcclEnvironment{}; };
+  std::function<void(bool orders_launches)> before_connecting = [](bool) {};
   std::function<void(const Route&)> announce = [](const Route&) {};
+
+  // The job has failed, and a caller's stream is about to go on with what a collective has left.
+  // It is called with the engine's lock held.
+  std::function<void(const std::string& cause)> interrupt = [](const std::string&) {};
 };
 
 }  // namespace perseus

@@ -2,15 +2,33 @@
 
 namespace perseus {
 
-Packer::Packer(Device& device, const KernelModule& module)
+Packer::Packer(Device& device, const KernelModule& module, size_t room)
     : device_(device),
       module_(module),
-      pinned_(device.allocate_pinned(sizeof(OnHost))),
+      room_(room),
+      pinned_(device.allocate_pinned(room * (sizeof(kernels::Run) + 3))),
       on_device_(device.allocate(sizeof(OnDevice))),
-      host_(reinterpret_cast<OnHost*>(pinned_.get())) {}
+      runs_(reinterpret_cast<kernels::Run*>(pinned_.get())),
+      in_not_finite_(reinterpret_cast<unsigned char*>(runs_ + room)),
+      out_not_finite_(in_not_finite_ + room),
+      overflowed_(out_not_finite_ + room) {}
+
+// A table does not wrap around the end of the ring.
+std::optional<size_t> Packer::start_for(size_t parts) const {
+  if (starts_.empty()) return 0;
+  const size_t oldest = starts_.front();
+  const size_t next = starts_.back() + run_count_;
+  if (next + parts <= (next > oldest ? room_ : oldest)) return next;
+  return next > oldest && parts <= oldest ? std::optional<size_t>(0) : std::nullopt;
+}
+
+bool Packer::has_room_for(const Piece& piece) const {
+  return start_for(piece.parts.size()).has_value();
+}
 
 void Packer::load(const Piece& piece, DType type, const Wire& wire, bool check_finite,
                   cuda::Stream stream) {
+  const size_t start = starts_.emplace_back(start_for(piece.parts.size()).value());
   type_ = type;
   checks_ = check_finite && is_float(type);
   count_ = piece.count;
@@ -23,24 +41,25 @@ void Packer::load(const Piece& piece, DType type, const Wire& wire, bool check_f
     std::byte* const out = part.segment->out ? part.segment->out + part.first * width : nullptr;
     const std::byte* const in = part.segment->in ? part.segment->in + part.first * width : out;
     const auto count = static_cast<kernels::U32>(part.count * unit);
-    host_->in_not_finite[run_count_] = host_->out_not_finite[run_count_] = 0;
-    host_->runs[run_count_++] = {in, out, part.offset * unit, count, tiles_};
+    const size_t at = start + run_count_++;
+    in_not_finite_[at] = out_not_finite_[at] = 0;
+    runs_[at] = {in, out, part.offset * unit, count, tiles_};
     tiles_ += (count + tile - 1) / tile;
   }
-  host_->overflowed = 0;
+  overflowed_[start] = 0;
   if (run_count_ == 1) return;
-  device_.driver.upload(cuda::address_of(on_device_.get()), host_->runs,
+  device_.driver.upload(cuda::address_of(on_device_.get()), runs_ + start,
                         run_count_ * sizeof(kernels::Run), stream);
 }
 
 kernels::Launch Packer::launch_for(std::byte* buffer, bool packs) const {
   kernels::Launch launch{};
-  launch.only = host_->runs[0];
+  launch.only = runs_[starts_.back()];
   launch.runs = reinterpret_cast<const kernels::Run*>(on_device_.get());
   launch.run_count = run_count_;
   launch.packs = packs;
   launch.buffer = buffer;
-  if (checks_) launch.not_finite = packs ? host_->in_not_finite : host_->out_not_finite;
+  if (checks_) launch.not_finite = (packs ? in_not_finite_ : out_not_finite_) + starts_.back();
   return launch;
 }
 
@@ -55,9 +74,10 @@ void Packer::unpack(std::byte* buffer, const Wire& wire, Scale scale, cuda::Stre
 void Packer::unpack_part(size_t index, std::byte* buffer, const Wire& wire, Scale scale,
                          cuda::Stream stream) {
   kernels::Launch launch = launch_for(buffer, false);
-  launch.only = host_->runs[index];
+  const kernels::Run* const runs = runs_ + starts_.back();
+  launch.only = runs[index];
   launch.run_count = 1;
-  const unsigned end = index + 1 < run_count_ ? host_->runs[index + 1].first_tile : tiles_;
+  const unsigned end = index + 1 < run_count_ ? runs[index + 1].first_tile : tiles_;
   const unsigned tiles = end - std::exchange(launch.only.first_tile, 0);
   module_.convert(launch, tiles, type_, wire, scale, stream);
 }
@@ -69,16 +89,20 @@ void Packer::unpack_if_finite(std::byte* buffer, const Wire& wire, Scale scale,
   kernels::Launch launch = launch_for(buffer, false);
   launch.gate = reinterpret_cast<kernels::U64*>(gate());
   launch.turn = ++scans_;
-  launch.overflowed = &host_->overflowed;
+  launch.overflowed = overflowed_ + starts_.back();
   module_.scan(launch, count_, wire.type, stream);
   module_.convert(launch, tiles_, type_, wire, scale, stream);
 }
 
-void Packer::report_to_segments(const Piece& piece) const {
+bool Packer::retire(const Piece& piece) {
+  const size_t start = starts_.front();
+  starts_.pop_front();
+  if (overflowed_[start]) return false;
   for (size_t i = 0; i < piece.parts.size(); ++i) {
-    piece.parts[i].segment->in_is_finite &= !host_->in_not_finite[i];
-    piece.parts[i].segment->out_is_finite &= !host_->out_not_finite[i];
+    piece.parts[i].segment->in_is_finite &= !in_not_finite_[start + i];
+    piece.parts[i].segment->out_is_finite &= !out_not_finite_[start + i];
   }
+  return true;
 }
 
 }  // namespace perseus

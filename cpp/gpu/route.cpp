@@ -8,6 +8,9 @@
 namespace perseus {
 namespace {
 
+// What NCCL's network proxy takes of /dev/shm, for each rank and communicator that spans hosts.
+constexpr uint64_t kProxyBytes = 33 << 20;
+
 // What a rank tells the others.
 struct Card {
   // Two ranks share a GPU if they have either in common: containers on one machine may pass for
@@ -15,7 +18,8 @@ struct Card {
   std::string uuid;
   std::string slot;
   int nccl_version;  // 0: it has none
-  bool orders_launches;
+  LaunchOrder order;
+  uint64_t free_shared_memory;
 };
 
 std::vector<Card> exchange_cards(Lane& lane, const Card& own) {
@@ -23,11 +27,13 @@ std::vector<Card> exchange_cards(Lane& lane, const Card& own) {
   writer.text(own.uuid);
   writer.text(own.slot);
   writer.number(own.nccl_version);
-  writer.number(own.orders_launches);
+  writer.number(own.order);
+  writer.number(own.free_shared_memory);
   std::vector<Card> cards;
   for (const std::string& message : lane.gather(writer.bytes())) {
     Reader in(message);
-    cards.push_back({in.text(), in.text(), in.number<int>(), in.number<bool>()});
+    cards.push_back(
+        {in.text(), in.text(), in.number<int>(), in.number<LaunchOrder>(), in.number<uint64_t>()});
   }
   return cards;
 }
@@ -54,26 +60,47 @@ std::string obstacle_to_nccl(const std::vector<Card>& cards, const Topology& top
   return "";
 }
 
-Route route_over_nccl(const std::vector<Card>& cards, const Topology& topology,
+// Half of what is free is left to others, such as the workers of a data loader.
+int lanes_that_fit(const std::vector<Card>& cards, const Topology& topology, int most) {
+  uint64_t lanes = most;
+  for (int rank = 0; rank < topology.size(); ++rank) {
+    const uint64_t neighbours = topology.ranks_on(topology.host_of(rank)).size();
+    lanes = std::min(lanes, cards[rank].free_shared_memory / 2 / (neighbours * kProxyBytes));
+  }
+  return std::max(static_cast<int>(lanes), 1);
+}
+
+Route route_over_nccl(const std::vector<Card>& cards, const Topology& topology, int most_lanes,
                       const GpuOptions& options) {
   const bool two_level =
       options.two_level && 1 < topology.host_count() && topology.host_count() < topology.size();
-  Route route{Route::kNccl, nccl::in_words(cards[0].nccl_version), two_level, true};
+  Route route{Route::kNccl, nccl::in_words(cards[0].nccl_version), two_level};
   route.two_networks = options.two_networks && topology.host_count() > 1;
+  LaunchOrder order = LaunchOrder::InForce;
   for (int rank = 0; rank < topology.size(); ++rank) {
     if (cards[rank].nccl_version != cards[0].nccl_version) {
       throw GpuError(topology.who(0) + " has " + route.words + ", but " + topology.who(rank) +
                      " has " + nccl::in_words(cards[rank].nccl_version));
     }
-    route.orders_launches &= cards[rank].orders_launches;
+    order = std::min(order, cards[rank].order);
   }
+  route.lanes = most_lanes;
+  if (options.fits_lanes && !route.two_networks) {
+    // One communicator fills the links inside a host, and lanes that take turns gain nothing.
+    const bool gains = topology.host_count() > 1 && order != LaunchOrder::Unavailable;
+    route.lanes = gains ? lanes_that_fit(cards, topology, most_lanes) : 1;
+    route.is_short_of_shared_memory = gains && route.lanes < most_lanes;
+  }
+  route.orders_launches =
+      order == LaunchOrder::InForce || (order == LaunchOrder::Available && route.lanes > 1);
   return route;
 }
 
 }  // namespace
 
-Route agree_on_route(Lane& lane, const Topology& topology, const Device& device,
-                     const GpuOptions& options, std::optional<nccl::Api>& api) {
+Route agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
+                     std::optional<nccl::Api>& api) {
+  const Topology& topology = lane.topology();
   if (options.transport == GpuTransport::Cpu) {
     return {Route::kCpuReduce, "PERSEUS_GPU_TRANSPORT is cpu"};
   }
@@ -85,13 +112,15 @@ Route agree_on_route(Lane& lane, const Topology& topology, const Device& device,
   // Ranks that have NCCL take them for different hosts can share a GPU, if only in a test.
   const char* const given_id = std::getenv("NCCL_HOSTID");
   const std::string host_id = given_id ? given_id : "";
+  const bool can_order = version >= nccl::kFirstToOrderLaunches &&
+                         device.driver.version >= nccl::kFirstDriverToOrderLaunches;
   const Card own{device.uuid() + host_id,
                  std::to_string(topology.host()) + " " + device.bus_id() + host_id, version,
-                 environment.asks_for_launch_order && version >= nccl::kFirstToOrderLaunches &&
-                     device.driver.version >= nccl::kFirstDriverToOrderLaunches};
+                 can_order ? environment.order : LaunchOrder::Unavailable,
+                 environment.free_shared_memory};
   const std::vector<Card> cards = exchange_cards(lane, own);
   const std::string obstacle = obstacle_to_nccl(cards, topology);
-  if (obstacle.empty()) return route_over_nccl(cards, topology, options);
+  if (obstacle.empty()) return route_over_nccl(cards, topology, most_lanes, options);
   if (options.transport == GpuTransport::Nccl) {
     throw GpuError("PERSEUS_GPU_TRANSPORT is nccl, but " + obstacle);
   }

@@ -6,8 +6,8 @@
 
 namespace perseus {
 
-// All ranks call this together. Loads `api` if the route may need it.
-Route agree_on_route(Lane& lane, const Topology& topology, const Device& device,
-                     const GpuOptions& options, std::optional<nccl::Api>& api);
+// All ranks of the lane call this together. Loads `api` if the route may need it.
+Route agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
+                     std::optional<nccl::Api>& api);
 
 }  // namespace perseus

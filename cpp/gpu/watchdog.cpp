@@ -48,7 +48,11 @@ void Watchdog::watch() {
     const Launcher::Status now = launcher_.status();
     const bool is_active = std::exchange(progress, now.progress) != now.progress;
     quiet = is_active || now.awaits_caller ? 0 : quiet + 1;
-    verdict_.store(!now.has_work ? kIdle : quiet + kTicksOfSlack >= limit ? kStalled : kActive);
+    {
+      std::lock_guard lock(mutex_);
+      const bool is_overdue = quiet + kTicksOfSlack >= limit;
+      verdict_ = {!now.has_work ? kIdle : is_overdue ? kStalled : kActive, now.position};
+    }
     if (now.has_work && quiet > 0 && quiet % limit == 0) hooks_.report_stall();
   }
 }

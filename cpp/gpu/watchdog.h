@@ -10,13 +10,20 @@ namespace perseus {
 // So a rank that has waited for the timeout reports a stall, and all ranks compare their verdicts.
 class Watchdog {
  public:
-  enum Verdict : uint64_t { kActive, kIdle, kStalled };
+  enum State : uint64_t { kActive, kIdle, kStalled };
+  struct Verdict {
+    State state = kIdle;
+    uint64_t position = 0;  // of the work that it waits for
+  };
 
   Watchdog(Launcher& launcher, Duration timeout, Duration abort_limit, const Health& health,
            const GpuHooks& hooks);
   ~Watchdog();
 
-  Verdict verdict() const { return verdict_.load(); }
+  Verdict verdict() {
+    std::lock_guard lock(mutex_);
+    return verdict_;
+  }
   void wake() { bell_.ring(); }
 
  private:
@@ -28,7 +35,8 @@ class Watchdog {
   const Duration abort_limit_;
   const Health& health_;
   const GpuHooks& hooks_;
-  std::atomic<Verdict> verdict_{kActive};
+  std::mutex mutex_;
+  Verdict verdict_{kActive};
   std::atomic<bool> stopping_{false};
   Bell bell_;
   std::thread thread_;

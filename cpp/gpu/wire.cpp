@@ -4,8 +4,13 @@
 
 namespace perseus {
 
-Wire Wire::exact(const Reduction& r) {
+bool Wire::is_narrow(const Reduction& r) {
+  return r.is_native && is_16_bit_float(r.type) && r.op == ReduceOp::Sum;
+}
+
+Wire Wire::uncompressed(const Reduction& r) {
   using kernels::Encoding;
+  if (is_narrow(r)) return {r.type};
   if (is_float(r.type)) {
     // NCCL would round a 16-bit sum at each hop, and its Min and Max may drop a NaN.
     const bool narrow = computes_in_float32(r.type);

@@ -12,8 +12,10 @@ struct Wire {
   DType type = DType::UInt8;
   std::optional<kernels::Encoding> encoding = {};
 
-  // Gives the results that the host gives, up to the order of the additions.
-  static Wire exact(const Reduction& reduction);
+  // Gives the results that the host gives, up to the order of the additions, unless it is narrow.
+  static Wire uncompressed(const Reduction& reduction);
+  // Whether 16-bit floats stay so, though NCCL then rounds at each hop.
+  static bool is_narrow(const Reduction& reduction);
 
   // Neither converted nor scaled.
   bool is_verbatim() const { return !encoding && !is_float(type); }

@@ -1,9 +1,11 @@
-"""What the core asks of Python when it sets up the GPU, at the first operation on one."""
+"""What is known of the links between a job's GPUs, and what the core asks when it sets them up."""
 
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
+from perseus import _core
 from perseus.job import interfaces, nccl, summary
 from perseus.job.placement import Placement
 from perseus.settings import Mode, Settings, Wire
@@ -14,6 +16,12 @@ class GpuSetup:
     settings: Settings
     placement: Placement
     address: str | None  # by which this host reaches the others
+    without_rdma: dict[int, str]  # the ranks that have none, and their hosts
+
+    def crosses_tcp(self, ranks: Sequence[int]) -> bool:
+        """Whether NCCL among these ranks does."""
+        spans_hosts = len({self.placement.host_of_rank[rank] for rank in ranks}) > 1
+        return spans_hosts and not self.without_rdma.keys().isdisjoint(ranks)
 
     @property
     def transport(self) -> int:
@@ -30,15 +38,24 @@ class GpuSetup:
     def two_networks(self) -> bool:
         return self.settings.two_networks
 
-    def prepare_nccl(self) -> tuple[str, list[str], bool]:
-        nccl.use_interfaces(self.settings.nccl_interfaces, interfaces.name_of(self.address))
-        return self.settings.nccl_library, nccl.likely_paths(), nccl.orders_launches()
+    @property
+    def fits_lanes(self) -> bool:
+        return not ("lanes" in self.settings.given or self.settings.no_lane_tuning)
 
-    def announce(self, uses_nccl: bool, words: str, two_level: bool, overlaps: bool) -> None:
+    def prepare_nccl(self) -> tuple[str, list[str], int, int]:
+        nccl.use_interfaces(self.settings.nccl_interfaces, interfaces.name_of(self.address))
+        library, paths = self.settings.nccl_library, nccl.likely_paths()
+        return library, paths, int(nccl.launch_order()), nccl.free_shared_memory()
+
+    def before_connecting(self, orders_launches: bool) -> None:
+        nccl.before_connecting(orders_launches)
+
+    def announce(self, route: _core.GpuRoute) -> None:
         if self.placement.rank != 0:
             return
-        if uses_nccl:
-            line = summary.of_nccl(self.settings, self.placement, words, two_level, overlaps)
+        if route.uses_nccl:
+            host_without_rdma = next(iter(self.without_rdma.values()), None)
+            line = summary.of_nccl(self.settings, self.placement, route, host_without_rdma)
         else:
-            line = summary.of_cpu_reduce(self.settings, words)
+            line = summary.of_cpu_reduce(self.settings, route.words)
         summary.say(self.settings, line)

@@ -29,8 +29,6 @@ def seconds_of(timeout: timedelta) -> float:
 class GroupJob:
     """All ranks of the group make one together. It ends with `close`, or when the process does."""
 
-    running = 0
-
     def __init__(
         self,
         store: dist.Store,
@@ -58,7 +56,6 @@ class GroupJob:
         self._serials: dict[str, int] = {}
         self._lock = threading.Lock()
         self.is_closed = False
-        GroupJob.running += 1
 
     def comm(self, name: str, ranks: Ranks, seconds: float) -> Communicator:
         """Each of `ranks` asks for it by that name, when it likes. It lasts as long as the job."""
@@ -74,7 +71,6 @@ class GroupJob:
         if self.is_closed or self.job.process_id != os.getpid():
             return
         self.is_closed = True
-        GroupJob.running -= 1
         # A `finally` may close it on the way out.
         is_failing = crash.has_happened() or isinstance(sys.exc_info()[1], Exception)
         is_interrupted = any(

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from perseus import __version__, _core, settings
-from perseus.errors import StartError
-from perseus.job import between_hosts, blame, crash, interfaces, launchers, summary, timeline
+from perseus.errors import HorovodInternalError, StartError
+from perseus.job import between_hosts, blame, crash, interfaces, launchers, nccl, summary, timeline
 from perseus.job.communicators import Communicators
 from perseus.job.gpu import GpuSetup
 from perseus.job.inside_host import HostLinks
@@ -34,6 +34,7 @@ class Job:
     comms: Communicators
     timeline: Timeline
     host_labels: list[str]  # by rank
+    gpu: GpuSetup
     process_id: int = dataclasses.field(default_factory=os.getpid)
 
     def close(self) -> None:
@@ -48,6 +49,8 @@ class Job:
             for transport in self.transports:
                 transport.close()
             self.rendezvous.close(bool(fault))
+        if self.engine.has_unheard_failure():  # the program may be about to save its weights
+            raise HorovodInternalError(fault.decode(errors="replace"))
 
 
 def start(environment: Mapping[str, str], among: Any = None) -> Job:
@@ -127,7 +130,8 @@ class _Startup:
         links = [
             (rank, s.fileno()) for rank, s in {**self._host.links, **self._remote_links}.items()
         ]
-        gpu = GpuSetup(self._settings, placement, address)
+        without_rdma = {rank: card["host"] for rank, card in enumerate(cards) if not card["rdma"]}
+        gpu = GpuSetup(self._settings, placement, address, without_rdma)
         engine = _core.start(
             topology, options, self._host.memory_fd, self._host.wake_fd, links, transports, gpu
         )
@@ -152,6 +156,7 @@ class _Startup:
             comms,
             Timeline(engine),
             [card["host"] for card in cards],
+            gpu,
         )
         crash.watch(job)
         if self._timeline_path:
@@ -176,6 +181,7 @@ class _Startup:
             "machine": machine_id(),
             "socket": self._host.listen(),
             "interfaces": len(self._settings.interfaces),
+            "rdma": nccl.has_rdma(),
             "cores": sorted(os.sched_getaffinity(0)),
             "settings": self._settings.shared_values(),
             "given": self._settings.shared_texts(),

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 
 from perseus import __version__, strategy
+from perseus._core import GpuRoute
 from perseus.job.placement import Placement, count
 from perseus.job.rendezvous import Rendezvous
 from perseus.settings import AUTO, IDLE_VARIABLES, Half, LogLevel, Mode, Settings, Wire, overruled
@@ -102,18 +103,27 @@ def of_settings(settings: Settings) -> str:
     return f"perseus: in force: {', '.join(values)}"
 
 
-def of_nccl(
-    settings: Settings, placement: Placement, version: str, two_level: bool, overlaps: bool
-) -> str:
-    in_force = settings.wire if "wire" in settings.given else Wire.FP16
-    wire = _wire_format(settings, in_force, len(placement.hosts) == 1, not two_level)
-    in_turn = "" if overlaps or settings.lanes == 1 else ", whose collectives take turns"
-    if settings.two_networks and len(placement.hosts) > 1:
-        in_turn += ", the last on TCP and the others on RDMA"
-    return (
-        f"perseus: GPU tensors travel by {version}, {'two levels' if two_level else 'flat'}; "
-        f"{count(settings.lanes, 'lane')}{in_turn}; wire format {wire}"
-    )
+def _wire_on_nccl(settings: Settings, one_host: bool, flat: bool, tcp_host: str | None) -> str:
+    if "wire" in settings.given:
+        wire = _wire_format(settings, settings.wire, one_host, flat)
+        return f"{wire}, as {settings.source_of('wire')} asks"
+    if one_host or tcp_host is None:
+        return f"{_FP32}, since the {'GPUs are in one host' if one_host else 'hosts have RDMA'}"
+    wire = _wire_format(settings, Wire.MIXED, one_host, flat)
+    return f"{wire}, since host {tcp_host} has no RDMA and NCCL will use TCP"
+
+
+def of_nccl(settings: Settings, placement: Placement, route: GpuRoute, tcp_host: str | None) -> str:
+    lanes = f"up to {route.lanes} lanes" if route.lanes > 1 else "1 lane"
+    if route.is_short_of_shared_memory:
+        lanes += ", for lack of room in /dev/shm"
+    if route.lanes > 1 and not route.orders_launches:
+        lanes += ", whose collectives take turns"
+    if route.two_networks:
+        lanes += ", the last on TCP and the others on RDMA"
+    wire = _wire_on_nccl(settings, len(placement.hosts) == 1, not route.two_level, tcp_host)
+    levels = "two levels" if route.two_level else "flat"
+    return f"perseus: GPU tensors travel by {route.words}, {levels}; {lanes}; wire format {wire}"
 
 
 def of_cpu_reduce(settings: Settings, reason: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,6 +28,15 @@ def current_stream_for_later(device: int) -> contextlib.AbstractContextManager[A
 
 def default_stream(device: int) -> contextlib.AbstractContextManager[Any]:
     return _using(torch.cuda.default_stream(device))
+
+
+@contextlib.contextmanager
+def side_streams(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Makes a stream of torch's pool current on each."""
+    with contextlib.ExitStack() as stack:
+        for device in devices:
+            stack.enter_context(_using(torch.cuda.Stream(device, priority=-1)))
+        yield
 
 
 @contextlib.contextmanager

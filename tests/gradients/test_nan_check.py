@@ -14,7 +14,7 @@ KINDS = {
     "one host, FP16": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "hosts": (GLOO_HOSTS, {}),
     "hosts, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0", "PERSEUS_ALLREDUCE_DTYPE": "1"}),
-    "GPU, NCCL, FP16": (THREE_RANKS, gpu.variables(seed=7)),
+    "GPU, NCCL, FP16": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0", **gpu.variables(seed=7)}),
     "GPU, NCCL, FP32": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "1", **gpu.variables(lazy=1)}),
     "GPU, CPU-Reduce": (THREE_RANKS, gpu.variables(nccl=False)),
 }

@@ -60,7 +60,7 @@ def best_at_16_buckets_2_lanes_flat(buckets, lanes, is_flat):
     ("shape", "variables", "choice", "line"),
     [
         (GLOO_HOSTS, {}, (16, 2, True), "16 buckets for 4.0 MiB, 2 lanes, flat"),
-        (TWO_RANKS, gpu.variables(), (16, 2, False), "16 buckets for 4.0 MiB, 2 lanes"),
+        (TWO_RANKS, gpu.variables(hosts=[0, 1]), (16, 2, False), "16 buckets for 4.0 MiB, 2 lanes"),
     ],
     ids=["hosts", "GPU"],
 )

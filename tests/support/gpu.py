@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 
+from perseus.job import nccl
 from perseus.job.inside_host import HostLinks
 from perseus.torch import cuda
 from support.processes import ROOT
@@ -34,10 +35,12 @@ _changes = contextlib.ExitStack()
 _host_types = set()
 
 
-def variables(nccl=True, hosts=None, **stand_in_options):
+def variables(nccl=True, hosts=None, rdma=False, **stand_in_options):
     """For `Pool.configure`. Without `nccl` the ranks share a GPU. `hosts` are pretended."""
     return {
-        "TEST_GPU": json.dumps({"nccl": nccl, "hosts": hosts, "options": stand_in_options}),
+        "TEST_GPU": json.dumps(
+            {"nccl": nccl, "hosts": hosts, "rdma": rdma, "options": stand_in_options}
+        ),
         **({"PERSEUS_GPU_TRANSPORT": "nccl"} if nccl else {}),
         **({"PERSEUS_GLOO_NETWORK_INTERFACE": "lo"} if hosts else {}),
     }
@@ -56,6 +59,7 @@ def undo():
 def pretend_hosts(wish):
     """On a rank, before its job starts."""
     hosts = json.loads(wish)["hosts"]
+    _patch(nccl, has_rdma=lambda: json.loads(wish)["rdma"])
     if not hosts:
         return
     find_leader = HostLinks.find_leader
@@ -117,6 +121,7 @@ def count(counter):
 
 def _use_stand_in(device, options):
     stand_in().stand_in_reset()
+    _patch(nccl, has_connected=False)  # unlike NCCL, the stand-in reads its variables each time
     set_stand_in(foreign_memory=1, **options)
     _patch(
         cuda,

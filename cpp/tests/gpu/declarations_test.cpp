@@ -77,6 +77,7 @@ static_assert(nccl::type_of(DType::Int32) == ncclInt32 &&
 static_assert(nccl::type_of(DType::Int64) == ncclInt64 &&
               nccl::type_of(DType::UInt64) == ncclUint64);
 static_assert(nccl::op_of(ReduceOp::Sum) == ncclSum && nccl::op_of(ReduceOp::Product) == ncclProd);
+static_assert(nccl::kAverage == ncclAvg);
 static_assert(nccl::op_of(ReduceOp::Min) == ncclMin && nccl::op_of(ReduceOp::Max) == ncclMax);
 
 constexpr ncclConfig_t kOfficialConfig = NCCL_CONFIG_INITIALIZER;

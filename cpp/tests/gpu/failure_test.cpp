@@ -15,7 +15,7 @@ class GpuFailure : public GpuTest {
     std::vector<std::string> found(job.size());
     job.on_each_rank([&](int rank, Engine& engine) {
       Caller caller(rank);
-      if (after_set_up) expect_working_gpu_sum(job, rank, engine, caller);
+      if (after_set_up) open_all_lanes(job, rank, engine, caller);
       Floats values(80'000, 1);
       const Request request = caller.on_gpu(sum_of("x", values));
       while (caller.is_busy()) std::this_thread::yield();
@@ -80,7 +80,7 @@ TEST_F(GpuFailure, ARankWhoseGpuIsBusyForLongerThanTheTimeoutIsWaitedFor) {
   Job job(plan_);
   job.on_each_rank([&](int rank, Engine& engine) {
     Caller caller(rank);
-    expect_working_gpu_sum(job, rank, engine, caller);
+    open_all_lanes(job, rank, engine, caller);
     // The oldest operation is ready, but its resend is behind one that is not.
     Floats values(3, 30'001);
     Request request = sum_of("overflows", values);
@@ -131,7 +131,7 @@ TEST_F(GpuFailure, AFaultInTheUsersOwnKernel) {
     Job job(gpu_plan({0, 0}, 4, transport));
     job.on_each_rank([&](int rank, Engine& engine) {
       Caller caller(rank);
-      expect_working_gpu_sum(job, rank, engine, caller);
+      open_all_lanes(job, rank, engine, caller);
       Floats values(3);
       if (rank == 1) {
         caller.keep_busy(300ms);
@@ -167,8 +167,6 @@ TEST_F(GpuFailure, ARequestThatOneRankCannotMake) {
     stand_in_set(rank, "capturing", rank);
     expect_refusal(rank, engine, request, "a collective cannot be captured");
     stand_in_set(rank, "capturing", 0);
-    request.gpu->device *= 7;
-    expect_refusal(rank, engine, request, "the tensor is on cuda:7");
     if (rank == 1) request.gpu.reset();
     EXPECT_TRUE(starts_with(outcome(engine, request), "mismatch: ranks disagree on the device"));
     expect_working_gpu_sum(job, rank, engine, caller);

@@ -17,7 +17,9 @@ Plan gpu_plan(std::vector<int> host_of_rank, int lanes, GpuTransport transport) 
 
 void order_launches(Plan& plan, bool implicitly) {
   setenv("NCCL_LAUNCH_ORDER_IMPLICIT", implicitly ? "1" : "0", true);
-  plan.gpu.prepare_nccl = [implicitly] { return NcclEnvironment{{}, implicitly}; };
+  plan.gpu.prepare_nccl = [implicitly] {
+    return NcclEnvironment{{}, implicitly ? LaunchOrder::InForce : LaunchOrder::Unavailable};
+  };
 }
 
 // The context is not left current, so that the engine cannot lean on it.
@@ -67,6 +69,19 @@ std::byte* Caller::upload(const void* content, size_t bytes, size_t offset) {
   return reinterpret_cast<std::byte*>(block + offset);
 }
 
+std::byte* Caller::clone(const std::byte* memory, size_t bytes) {
+  if (bytes == 0) return nullptr;
+  const Scope scope(*this);
+  CUdeviceptr block;
+  EXPECT_CUDA(cuMemAlloc(&block, bytes));
+  EXPECT_CUDA(cuMemcpyDtoDAsync(block, cuda::address_of(memory), bytes, stream_));
+  return reinterpret_cast<std::byte*>(block);
+}
+
+void Caller::synchronize() {
+  while (is_busy()) std::this_thread::sleep_for(std::chrono::microseconds(100));
+}
+
 void Caller::download(void* to, const std::byte* from, size_t bytes) {
   if (bytes > 0) stand_in_read(to, cuda::address_of(from), bytes);
 }
@@ -99,6 +114,13 @@ void expect_working_gpu_sum(const Job& job, int rank, Engine& engine, Caller& ca
   Floats values(3, static_cast<float>(rank + 1));
   EXPECT_EQ(outcome_on_gpu(engine, caller, sum_of("working", values), values), "done");
   EXPECT_EQ(values, Floats(3, static_cast<float>(job.size() * (job.size() + 1) / 2)));
+}
+
+void open_all_lanes(const Job& job, int rank, Engine& engine, Caller& caller) {
+  int opened = 0;
+  do {
+    expect_working_gpu_sum(job, rank, engine, caller);
+  } while (++opened < engine.gpu_lanes(0));
 }
 
 testing::AssertionResult contains(const std::string& text, const std::string& part) {

@@ -37,6 +37,9 @@ class Caller {
 
   // `offset` bytes into a block of its own. The stream writes `content` when it gets there.
   std::byte* upload(const void* content, size_t bytes, size_t offset = 0);
+  // A copy that the stream makes when it gets there.
+  std::byte* clone(const std::byte* memory, size_t bytes);
+  void synchronize();
   // At once, whatever any stream has still to do.
   static void download(void* to, const std::byte* from, size_t bytes);
   static void release(std::byte* memory, size_t offset = 0);
@@ -56,6 +59,9 @@ class Caller {
 // The outcome of an in-place request for `values`, made on the GPU.
 std::string outcome_on_gpu(Engine& engine, Caller& caller, Request request, Floats& values);
 void expect_working_gpu_sum(const Job& job, int rank, Engine& engine, Caller& caller);
+
+// Of a plan that has its number of lanes given.
+void open_all_lanes(const Job& job, int rank, Engine& engine, Caller& caller);
 
 testing::AssertionResult contains(const std::string& text, const std::string& part);
 

@@ -1,5 +1,6 @@
 // The host's random operations, on random GPU jobs. Inputs arrive late on the caller's stream, and
-// a tensor is read and freed the moment that its operation is done.
+// a tensor is read and freed the moment that its operation is done, or by a stream that is ordered
+// after it.
 
 #include "tests/gpu/fixture.h"
 
@@ -32,8 +33,16 @@ class Moved {
     };
   }
 
+  // The operation may still be running.
+  void take_in_stream(Caller& caller) {
+    copy_of_out_ = caller.clone(out_, host_.out.size());
+    caller.synchronize();
+  }
+
   void bring_back() {
-    if (!host_.out.empty()) Caller::download(host_.out.data(), out_, host_.out.size());
+    if (!host_.out.empty())
+      Caller::download(host_.out.data(), copy_of_out_ ? copy_of_out_ : out_, host_.out.size());
+    Caller::release(copy_of_out_);
     Caller::download(host_.in.data(), in_, host_.in.size());
     Caller::release(in_, offset_);
     Caller::release(out_, offset_);
@@ -44,6 +53,7 @@ class Moved {
   size_t offset_;
   std::byte* in_;
   std::byte* out_;
+  std::byte* copy_of_out_ = nullptr;
 };
 
 // Each seed has another mix of these, and the first few have every one.
@@ -65,9 +75,13 @@ Plan plan_for(int seed, Dice& dice) {
   return plan;
 }
 
-// Named operations go in an order of the rank's own. Every seventh tensor stays on the host.
-void play(const std::vector<Sample>& samples, int rank, Engine& engine, Caller& caller,
+// Named operations go in an order of the rank's own. Every seventh tensor stays on the host. With a
+// second GPU, every third is on that, and on rank 0 every second too.
+void play(const std::vector<Sample>& samples, int rank, Engine& engine, std::deque<Caller>& callers,
           Dice& dice) {
+  const auto caller_of = [&](size_t tensor) -> Caller& {
+    return tensor % 3 == 2 || (rank == 0 && tensor % 2) ? callers.back() : callers.front();
+  };
   std::vector<size_t> order;
   for (size_t i = 0; i < samples.size(); ++i) {
     if (!samples[i].is_for(rank)) continue;
@@ -82,12 +96,19 @@ void play(const std::vector<Sample>& samples, int rank, Engine& engine, Caller& 
     Request request = samples[i].request_for(rank, memory[i]);
     for (size_t j = 0; j < memory[i].size(); ++j) {
       if ((i + j) % 7 == 6) continue;
-      moved[i].emplace_back(request.is_group ? request.members[j] : request, memory[i][j], caller,
-                            dice);
+      moved[i].emplace_back(request.is_group ? request.members[j] : request, memory[i][j],
+                            caller_of(i + j), dice);
     }
     operations[i] = engine.submit(std::move(request));
   }
   for (size_t i : order) {
+    if (callers.size() == 1 && dice.one_in(2)) {
+      WaitOptions options;
+      options.until = Operation::Stage::Queued;
+      EXPECT_TRUE(engine.wait(operations[i], options));
+      engine.order_after(operations[i], {callers[0].place()});
+      for (Moved& each : moved[i]) each.take_in_stream(callers[0]);
+    }
     EXPECT_EQ(outcome(engine, operations[i]), "done");
     for (Moved& each : moved[i]) each.bring_back();
     samples[i].expect_result(rank, memory[i], *operations[i]);
@@ -128,12 +149,14 @@ TEST_P(GpuProperty, EveryRankGetsWhatTheReferenceComputes) {
   }
   const std::vector<Sample> uneven = uneven_samples(job, teams, 2 * plan.gpu.largest_buffer, dice);
   job.on_each_rank([&](int rank, Engine& engine) {
-    Caller caller(rank);
+    std::deque<Caller> callers;
+    Caller& caller = callers.emplace_back(rank);
+    if (GetParam() % 3 == 0 && job.size() <= 4) callers.emplace_back(rank + 4);
     Dice own(1000 * GetParam() + rank);
     expect_working_gpu_sum(job, rank, engine, caller);
     const long synchronizations = stand_in_count(rank, "device_synchronizations");
-    for (const std::vector<Sample>& samples : rounds) play(samples, rank, engine, caller, own);
-    play(uneven, rank, engine, caller, own);
+    for (const std::vector<Sample>& samples : rounds) play(samples, rank, engine, callers, own);
+    play(uneven, rank, engine, callers, own);
     EXPECT_EQ(outcome(engine, joining_on_gpu(caller)), "done");
     EXPECT_EQ(stand_in_count(rank, "device_synchronizations"), synchronizations);
 

@@ -28,6 +28,7 @@ std::vector<std::vector<long>> costs(const Plan& plan, Compress compress, const 
   std::vector<std::vector<long>> found;
   job.on_each_rank([&](int rank, Engine& engine) {
     Caller caller(rank);
+    open_all_lanes(job, rank, engine, caller);
     for (float value : values) {
       Floats bucket(3200, value);
       Request request = caller.on_gpu(gradient_of("bucket", bucket));
@@ -53,16 +54,15 @@ const std::vector<long> kHalved = {3, 1, 6400};  // with the scan for an overflo
 const std::vector<long> kResent = {5, 2, 19200};
 
 TEST_F(GpuTraffic, ABucketIsOneLaunchEachWay) {
-  const Plan one_host = gpu_plan({0, 0}, 4);
+  const Plan one_host = gpu_plan({0, 0}, 1);
   EXPECT_EQ(costs(one_host, Compress::Nowhere, {1})[0], kInFull);
   EXPECT_EQ(costs(one_host, Compress::BetweenHosts, {1})[0], kInFull);
   EXPECT_EQ(costs(one_host, Compress::Everywhere, {1})[0], kHalved);
-  EXPECT_EQ(costs(one_host, Compress::OutsideSharedMemory, {1})[0], kHalved);
-  EXPECT_EQ(costs(gpu_plan({0, 0, 1, 1}, 4), Compress::BetweenHosts, {1})[0], kHalved);
+  EXPECT_EQ(costs(gpu_plan({0, 0, 1, 1}, 1), Compress::BetweenHosts, {1})[0], kHalved);
 }
 
 TEST_F(GpuTraffic, InTwoLevelsEachRankCarriesItsShare) {
-  Plan plan = gpu_plan({0, 0, 1, 1}, 4);
+  Plan plan = gpu_plan({0, 0, 1, 1}, 2);
   plan.gpu.two_level = true;
   EXPECT_EQ(costs(plan, Compress::Nowhere, {1})[0], (std::vector<long>{2, 3, 12800 + 2 * 6400}));
   EXPECT_EQ(costs(plan, Compress::BetweenHosts, {1})[0], (std::vector<long>{4, 3, 12800 + 6400}));
@@ -71,8 +71,51 @@ TEST_F(GpuTraffic, InTwoLevelsEachRankCarriesItsShare) {
 
 TEST_F(GpuTraffic, ABucketThatKeepsOverflowingSkipsTheFirstAttemptForAWhile) {
   constexpr float kBig = 40'001;
-  EXPECT_EQ(costs(gpu_plan({0, 0}, 4), Compress::Everywhere, {kBig, kBig, kBig, 1, kBig, 1}),
+  EXPECT_EQ(costs(gpu_plan({0, 0}, 2), Compress::Everywhere, {kBig, kBig, kBig, 1, kBig, 1}),
             (std::vector{kResent, kResent, kInFull, kHalved, kResent, kHalved}));
+}
+
+// The mean of 2, 4, 6 and 8, on which no rounding tells.
+std::vector<long> cost_of_native_mean(Kind kind, DType type, size_t tensors) {
+  constexpr size_t kCount = 128;
+  stand_in_reset();
+  Job job(gpu_plan({0, 0, 0, 0}, 1));
+  std::vector<long> found;
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    open_all_lanes(job, rank, engine, caller);
+    const auto own = reference::encode(type, std::vector<double>(kCount, 2 * rank + 2));
+    std::byte* const memory = caller.upload(own.data(), own.size());
+    const size_t share = own.size() / tensors;
+    Request request;
+    request.kind = kind;
+    request.type = type;
+    request.average = request.is_native = true;
+    request.gpu = caller.place();
+    for (size_t i = 0; i < tensors; ++i) {
+      const bool has_output = kind == Kind::Allreduce || i == static_cast<size_t>(rank);
+      std::byte* const at = memory + i * share;
+      request.segments.push_back({at, has_output ? at : nullptr, kCount / tensors});
+    }
+    const Cost before = Cost::so_far(rank);
+    EXPECT_EQ(outcome(engine, request), "done");
+    if (rank == 0) found = Cost::so_far(rank).since(before);
+    reference::Bytes result(share);
+    Caller::download(result.data(), memory + rank % tensors * share, share);
+    EXPECT_EQ(result, reference::encode(type, std::vector<double>(kCount / tensors, 5)));
+  });
+  found.push_back(stand_in_count(0, "avg_collectives"));
+  found.push_back(stand_in_count(0, "reduce_scatters"));
+  EXPECT_STREQ(stand_in_take_violations(), "");
+  return found;
+}
+
+TEST_F(GpuTraffic, WhatNeedsNoConversionGoesToNcclAsItIs) {
+  using Longs = std::vector<long>;
+  EXPECT_EQ(cost_of_native_mean(Kind::Allreduce, DType::Float32, 1), (Longs{0, 1, 512, 1, 0}));
+  EXPECT_EQ(cost_of_native_mean(Kind::Allreduce, DType::BFloat16, 1), (Longs{0, 1, 256, 1, 0}));
+  EXPECT_EQ(cost_of_native_mean(Kind::Allreduce, DType::Float16, 4), (Longs{2, 1, 256, 0, 0}));
+  EXPECT_EQ(cost_of_native_mean(Kind::ReduceScatter, DType::BFloat16, 4), (Longs{0, 1, 256, 1, 1}));
 }
 
 // All three are known by a count from 0, which must not make them known by one key.
@@ -108,7 +151,7 @@ TEST_F(GpuTraffic, TwoNetworksAreNamedOnlyBetweenHosts) {
     Job job(plan);
     job.on_each_rank([&](int rank, Engine& engine) {
       Caller caller(rank);
-      expect_working_gpu_sum(job, rank, engine, caller);
+      open_all_lanes(job, rank, engine, caller);
     });
     EXPECT_STREQ(stand_in_take_violations(), "");
     return std::pair(stand_in_count(1, "net_ib"), stand_in_count(1, "net_socket"));
@@ -126,6 +169,10 @@ TEST_F(GpuTraffic, TheLastLaneTakesSocketsAndARequestForFewerLanesAvoidsIt) {
   Plan plan = gpu_plan({0, 1}, 3);
   plan.gpu.two_networks = true;
   Job job(plan);
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    open_all_lanes(job, rank, engine, caller);
+  });
   const auto pieces_on_sockets = [&](int lanes) {
     const long before = stand_in_count(1, "socket_collectives");
     job.on_each_rank([&](int rank, Engine& engine) {
@@ -169,7 +216,7 @@ TEST_P(EachRoute, ACollectiveFollowsEveryStreamThatItIsGivenAndNoOther) {
   Job job(gpu_plan({0, 0}, 4, GetParam()));
   job.on_each_rank([&](int rank, Engine& engine) {
     Caller idle(2 * rank + 1), producer(2 * rank + 1), other(2 * rank + 1);
-    expect_working_gpu_sum(job, rank, engine, idle);
+    open_all_lanes(job, rank, engine, idle);
     other.keep_busy(1s);
     producer.keep_busy(30ms);
     Floats values(100, 1);

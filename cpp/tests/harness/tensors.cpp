@@ -128,8 +128,7 @@ void Tensors::choose_reduction(Dice& dice) {
     request_.postscale = dice.pick({0.25, 1.0, 3.0});
   }
   if (dice.one_in(2)) {
-    request_.compress =
-        dice.pick({Compress::BetweenHosts, Compress::Everywhere, Compress::OutsideSharedMemory});
+    request_.compress = dice.pick({Compress::BetweenHosts, Compress::Everywhere});
     request_.compression_scale = dice.pick({1.0, 64.0});
   }
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member, Places, runs_of
 from perseus.torch.reducer.step_state import Context
 
 
@@ -16,7 +16,14 @@ class Allreduce(BucketAlgorithm):
         return True
 
     def start(self, batch: Batch) -> None:
-        self.allreduce(batch.sources, batch.targets, streams=batch.streams, places=batch.places)
+        places = batch.places
+        is_whole = self.gpu is not None and not self.options.check_finite  # or else flags are lost
+        if places and is_whole and self.members[0].gradient.home is not None:
+            # NCCL takes a single run where it is, with no packing.
+            runs = runs_of(batch.members, batch.sources)
+            addresses = [places.sources[run.start] for run in runs]
+            places = Places(addresses, addresses, [sum(places.counts[run]) for run in runs])
+        self.allreduce(batch.sources, batch.targets, streams=batch.streams, places=places)
 
     def finalize(self, batch: Batch) -> None:
         assert self.handle

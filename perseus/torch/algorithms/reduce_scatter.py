@@ -7,16 +7,14 @@ clipping by norm and GradScaler work unchanged.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import torch
 
 from perseus._core import Compress
-from perseus.torch import cuda
 from perseus.torch.ops import collectives, shards
 from perseus.torch.ops.options import ReduceOptions
-from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
+from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member, options_for
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import Gradient, is_finite
 from perseus.torch.reducer.step_state import Context
@@ -39,7 +37,7 @@ class ReduceScatter(BucketAlgorithm):
             or job.settings.replays
         ):
             return False
-        where = config.bucket_options(job.settings, member.gpu is not None, Choice()).compress
+        where = options_for(context, member, Choice()).compress
         is_inside_host = where == Compress.BETWEEN_HOSTS and len(job.placement.hosts) == 1
         is_exact = member.dtype is torch.float64 or where == Compress.NOWHERE or is_inside_host
         is_wide = member.dtype in (torch.float32, torch.float64)
@@ -60,7 +58,7 @@ class ReduceScatter(BucketAlgorithm):
             target[shards.of_rank(len(source), comm)].data_ptr(),
             shards.lengths(len(source), comm.size),
             comm.index,
-            None if self.gpu is None else (self.gpu, [cuda.current_stream(self.gpu)]),
+            self.place(batch.streams),
             (source, target),
             False,
         )
@@ -81,21 +79,12 @@ class ReduceScatter(BucketAlgorithm):
 
     @classmethod
     def end_round(cls, context: Context, batches: Sequence[Batch]) -> None:
-        comm, name = context.comm, f"{context.label}.norms of gradients"
-        parts = [_as_own(batch.partial)._parts(batch.members[0].gradient) for batch in batches]
-        own_squares = [torch.dot(own, own).double() for own, _ in parts]
-        squares = torch.zeros(len(batches), comm.size, dtype=torch.float64, device="cpu")
-        for device in {each.device for each in own_squares}:
-            rows = [row for row, each in enumerate(own_squares) if each.device == device]
-            squares[rows, comm.index] = torch.stack([own_squares[row] for row in rows]).cpu()
-        collectives.allreduce(squares, name, _SUM, in_place=True, wait=True, comm=comm)
-        for batch, (_, others), by_rank in zip(batches, parts, squares.tolist()):
-            total = sum(by_rank)
-            batch.bad_targets = [] if math.isfinite(total) else [0]
-            for each in others:
-                each.zero_()
-            del by_rank[comm.index]
-            others[0][0] = total if batch.bad_targets else math.sqrt(sum(by_rank))
+        """The norms stay on the gradients' device, so that the host need not wait for it."""
+        by_place: dict[object, list[Batch]] = {}
+        for batch in batches:
+            by_place.setdefault(batch.members[0].neighbourhood, []).append(batch)
+        for index, each in enumerate(by_place.values()):
+            _note_norms(context, f"{context.label}.norms of gradients {index}", each)
 
     def is_shard(self, gradient: Gradient, is_replaced: bool) -> bool:
         grad = gradient.grad
@@ -114,6 +103,25 @@ class ReduceScatter(BucketAlgorithm):
     def gather(self, gradients: Sequence[Gradient]) -> None:
         flats = [_as_own(each.partial)._flat(each) for each in gradients]
         shards.gather(flats, f"{self.context.label}.gradients", self.context.comm)
+
+
+def _note_norms(context: Context, name: str, batches: Sequence[Batch]) -> None:
+    comm = context.comm
+    parts = [_as_own(batch.partial)._parts(batch.members[0].gradient) for batch in batches]
+    own_squares = torch.stack([torch.dot(own, own).double() for own, _ in parts])
+    squares = own_squares.new_zeros(comm.size, len(batches))
+    squares[comm.index] = own_squares
+    collectives.allreduce(squares, name, _SUM, in_place=True, comm=comm).result_in_stream()
+    totals = squares.sum(0)
+    squares[comm.index].zero_()
+    norms = torch.where(totals.isfinite(), squares.sum(0).sqrt(), totals)
+    for (_, others), norm in zip(parts, norms.split(1)):
+        for each in others:
+            each.zero_()
+        others[0][:1].copy_(norm)
+    if context.job.settings.checks_finite:
+        for batch, is_good in zip(batches, totals.isfinite().tolist()):
+            batch.bad_targets = [] if is_good else [0]
 
 
 def _as_own(partial: object) -> ReduceScatter:

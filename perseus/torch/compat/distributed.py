@@ -16,9 +16,40 @@ _dist: Any = dist
 Work: Any = _dist._Work if hasattr(dist, "_Work") else _dist.Work
 
 
-def backends_of(group: Any) -> set[str]:
+def _backends_by_device(group: Any) -> dict[str, str]:
     config = _dist.distributed_c10d._world.pg_backend_config.get(group, "")
-    return {pair.partition(":")[2] for pair in config.split(",")}
+    return dict(pair.partition(":")[::2] for pair in config.split(","))
+
+
+def backends_of(group: Any) -> set[str]:
+    return set(_backends_by_device(group).values())
+
+
+def backend_for(group: Any, device_type: str) -> str:
+    return _backends_by_device(group).get(device_type, "")
+
+
+def is_nccl(backend: str) -> bool:
+    return backend.startswith("nccl")  # newer releases have several
+
+
+def all_groups() -> list[Any]:
+    return list(_dist.distributed_c10d._world.pg_map)
+
+
+def may_have_connected(group: Any) -> bool:
+    """Whether the group's NCCL has, which it does at the first collective, or for a `device_id`."""
+    if getattr(group, "bound_device_id", None) is not None:
+        return True
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return bool(group._get_backend(torch.device("cuda"))._get_sequence_number_for_group())
+    return True
+
+
+def wrap_making_of_groups(wrapper: Callable[..., Any]) -> None:
+    """The wrapper gets the function that makes every group, then its arguments."""
+    c10d = _dist.distributed_c10d
+    c10d._new_process_group_helper = _wrapped(c10d._new_process_group_helper, wrapper)
 
 
 def store_of(group: Any) -> dist.Store:
@@ -29,12 +60,6 @@ def timeout_of(group: Any, device: torch.device) -> timedelta:
     with contextlib.suppress(AttributeError, RuntimeError):
         return group._get_backend(device).options._timeout  # type: ignore[no-any-return]
     return dist.constants.default_pg_timeout
-
-
-def count_nccl_calls() -> list[int]:
-    """For each of torch's groups on NCCL, a number that rises with each collective."""
-    groups = list(_dist.distributed_c10d._world.pg_map)
-    return [each._get_sequence_number_for_group() for each in groups if "nccl" in backends_of(each)]
 
 
 @functools.cache

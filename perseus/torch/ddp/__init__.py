@@ -19,12 +19,11 @@ _OLDEST_FOR_BACKEND = (2, 7)
 def install() -> None:
     if not dist.is_available():
         return
-    from perseus.torch.ddp import patches
+    from perseus.torch.ddp import beside_nccl, patches
 
     patches.apply()
     dist.Backend.register_backend(BACKEND, _make_group, extended_api=True, devices=["cpu", "cuda"])
-    if torch.version.cuda and not patches.is_turned_off():
-        from perseus.job import nccl  # noqa: F401  sets variables that NCCL reads only once
+    beside_nccl.install()
 
 
 def _make_group(options: Any, _: Any) -> dist.ProcessGroup:

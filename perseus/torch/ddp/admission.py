@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from perseus import settings, strategy
+from perseus.job import summary
 from perseus.job.placement import list_ranks
 from perseus.job.store import own_part
 from perseus.torch.compat.distributed import DdpModel
-from perseus.torch.ddp import groups
+from perseus.torch.ddp import groups, hand_over
 from perseus.torch.ddp.hook import Hook, say_why_not
 
 
@@ -59,6 +60,13 @@ def admit(ddp: Any, roll_call: RollCall | None) -> Hook | None:
         chosen = settings.read(strategy.environment())
         if not (chosen.has_work_alone or chosen.fused_optimizer):
             say_why_not("its process group has one rank", dist.get_rank() == 0)
+            return None
+    if roll_call:
+        job, comm = groups.comm_of(ddp.process_group, ddp.device)
+        if (why := hand_over.reason(ddp, job, comm)) and not hand_over.needs_hook(job.settings):
+            if comm.index == 0:
+                line = f"DDP reduces this model's gradients by itself, which is fastest: {why}"
+                summary.say(job.settings, f"perseus: {line}")
             return None
     return Hook(ddp, starts_job=roll_call is not None)
 

@@ -14,14 +14,15 @@ from perseus.job.startup import Job
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND
 
-# Others, such as MPI's and those that only pretend, have no store or no ranks behind it.
-_BACKENDS_WITH_STORE = {"gloo", "nccl", "ucc", BACKEND}
+# Besides NCCL's. MPI's has no store, and those that only pretend have no ranks behind theirs.
+_BACKENDS_WITH_STORE = {"gloo", "ucc", BACKEND}
 
 _jobs: weakref.WeakKeyDictionary[Any, GroupJob] = weakref.WeakKeyDictionary()
 
 
 def store_of(group: Any) -> dist.Store | None:
-    has_store = distributed.backends_of(group) & _BACKENDS_WITH_STORE
+    backends = distributed.backends_of(group)
+    has_store = backends & _BACKENDS_WITH_STORE or any(map(distributed.is_nccl, backends))
     return distributed.store_of(group) if has_store else None
 
 
@@ -31,7 +32,7 @@ def global_ranks(group: Any) -> list[int]:
 
 def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
     """All ranks of the group call this. Torch's own groups get a job beside them."""
-    if hasattr(group, "comm_for_gradients"):
+    if not is_torchs_own(group):
         return group.comm_for_gradients()  # type: ignore[no-any-return]
     if group not in _jobs:
         store = store_of(group)
@@ -47,6 +48,10 @@ def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
         _jobs[group].close_with(group)
     job = _jobs[group].job
     return job, job.comms.world
+
+
+def is_torchs_own(group: Any) -> bool:
+    return not hasattr(group, "comm_for_gradients")
 
 
 def follow_timeout(group: Any, device: torch.device, comm: Communicator) -> None:

@@ -10,20 +10,23 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from perseus import settings, strategy
-from perseus.job import current, summary
+from perseus._core import Kind
+from perseus.errors import SettingsError
+from perseus.job import summary
 from perseus.job.communicators import Communicator
-from perseus.job.of_group import GroupJob
 from perseus.settings import LogLevel
-from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
-from perseus.torch.compat import autograd, distributed, dynamo
+from perseus.torch import algorithms, cuda, sync  # noqa: F401  they register themselves
+from perseus.torch.compat import autograd, dynamo
 from perseus.torch.compat.distributed import DdpModel
-from perseus.torch.ddp import bucket_size, groups
+from perseus.torch.ddp import bucket_size, groups, hand_over
 from perseus.torch.ddp.steps import Steps
 from perseus.torch.ddp.views import DdpBucket, Views
-from perseus.torch.ops import collectives, objects
+from perseus.torch.ops import collectives, handles, objects
 from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer import gpus
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.rounds import Rounds
 from perseus.torch.reducer.step_state import Context
@@ -43,32 +46,6 @@ def say_why_not(reason: str, speaks: bool) -> None:
         summary.say(settings.Settings(log_level=level or LogLevel.TRACE), line, LogLevel.WARNING)
 
 
-class _NcclWatch:
-    """Whether GPU buckets may leave during backward.
-
-    Two NCCLs deadlock if the ranks launch on them in different orders, and a bucket is launched
-    when the ranks agree, whatever torch does meanwhile. So a pass must have shown that it is quiet.
-    """
-
-    def __init__(self) -> None:
-        self._calls: list[int] = []
-        self._has_been_quiet = self._has_been_busy = False
-
-    def begin_pass(self) -> None:
-        self._calls = distributed.count_nccl_calls()
-
-    def end_pass(self, bucket_count: int) -> None:
-        self._has_been_busy |= distributed.count_nccl_calls() != self._calls
-        self._has_been_quiet |= bucket_count > 1
-
-    @property
-    def is_quiet(self) -> bool:
-        # Torch does not count sends and receives, which mostly come with more groups.
-        is_alone = GroupJob.running == 1 and current.running() is None and len(self._calls) <= 1
-        was_quiet = self._has_been_quiet and not self._has_been_busy
-        return was_quiet and is_alone and distributed.count_nccl_calls() == self._calls
-
-
 class Hook:
     """DDP's C++ half holds this where no collection sees it, so it must not hold the model."""
 
@@ -83,14 +60,14 @@ class Hook:
         weakref.finalize(ddp, self._steps.release).atexit = False
         self._reducer, self._views = self._steps.reducer, Views(gradients)
         self._group: Callable[[], Any] = lambda: None
-        self._stopwatch, self._nccl = Stopwatch(), _NcclWatch()
+        self._stopwatch, self._gpu = Stopwatch(), cuda.device_of(gradients[0].parameter)
         self._waiting: collections.deque[tuple[DdpBucket, _Future]] = collections.deque()
         self._stands_in = False
         self._other_hook: Callable[[Any], _Future] | None = None
         if job:
             self._connect(ddp)
         spans_hosts = job is not None and len(job.placement.hosts) > 1
-        self._has_shrunk_buckets = spans_hosts and bucket_size.shrink(ddp)
+        self._has_shrunk_buckets = spans_hosts and self._gpu is None and bucket_size.shrink(ddp)
         model.set_hook(self, dynamo.untraced(Hook._take))
 
     def give_way_to(self, hook: Callable[[Any], _Future]) -> bool:
@@ -126,20 +103,44 @@ class Hook:
         for gradient, name in zip(gradients, names):
             gradient.name = name
         self._group = weakref.ref(ddp.process_group)
-        self._reducer.connect(job, comm, label)
+        context = self._reducer.connect(job, comm, label)
+        context.is_beside_torch = groups.is_torchs_own(ddp.process_group)
+        why = hand_over.reason(ddp, job, comm)
+        self._reducer.replicas.is_wanted = not why or hand_over.checks_replicas(job.settings)
+        if why:
+            context.torch_group = self._group
+            if comm.index == 0:
+                line = f"{label} is reduced by its group's own allreduce, which is fastest: {why}"
+                summary.say(job.settings, f"perseus: {line}")
+        elif self._gpu is not None:
+            with handles.refusing(Kind.ALLREDUCE, f"{label}.GPUs", comm):
+                job.engine.claim_gpu(self._gpu)
+            gpus.set_up(context, opens_all_lanes=True)
+
+    def _is_capturing(self) -> bool:
+        """A CUDA graph replays the group's allreduce, and nothing that the host has to do."""
+        context = self._reducer.rounds.context if self._reducer.rounds else None
+        if self._gpu is None or context is None:
+            return False
+        if not context.job.engine.is_capturing(self._gpu, cuda.current_stream(self._gpu)):
+            return False
+        if variables := context.job.settings.residual_variables:
+            raise SettingsError(f"{variables[0]} cannot go with a step that is in a CUDA graph")
+        return True
 
     def _take(self, bucket: Any) -> _Future:
         """DDP calls this for each bucket in turn."""
         if self._other_hook:
             return self._other_hook(bucket)
+        if self._is_capturing():
+            return allreduce_hook(self._group(), bucket)
         with self._reducer.exclusive():
             if bucket.index() == 0:
                 self._begin_pass()
             rounds, taken = self._reducer.rounds, self._views.point_at(bucket)
             assert rounds
             self._waiting.append((taken, future := torch.futures.Future()))  # type: ignore[var-annotated]
-            may_send = rounds.gpu is None or self._nccl.is_quiet
-            self._reducer.mark_ready(taken.gradients, () if may_send else None)
+            self._reducer.mark_ready(taken.gradients, ())
         if bucket.is_last():
             # Just before DDP waits for the futures: other ranks may need the rest of this pass.
             ddp, end = self._ddp(), functools.partial(self._end_pass, rounds)
@@ -160,15 +161,11 @@ class Hook:
             groups.follow_timeout(ddp.process_group, ddp.device, rounds.context.comm)
         is_under_join = ddp is not None and DdpModel(ddp).is_under_join
         self._steps.begin_round(rounds, self._stands_in, is_under_join)
-        if rounds.gpu is not None:
-            self._nccl.begin_pass()
         self._reducer.begin_pass()
 
     @dynamo.untraced
     def _end_pass(self, rounds: Rounds) -> None:
         ddp: Any = self._ddp()
-        if rounds.gpu is not None:
-            self._nccl.end_pass(len(self._waiting))
         if self._views.were_rearranged:
             self._views.were_rearranged = False
             rounds.flags.add(Flag.REORDERS)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from perseus.torch.compat import distributed
+from perseus.torch.ddp import beside_nccl
 
 if TYPE_CHECKING:
     from perseus.torch.ddp.hook import Hook
@@ -36,6 +37,7 @@ def _init(original: _Method, ddp: Any, *args: Any, **kwargs: Any) -> None:
         return original(ddp, *args, **kwargs)
     from perseus.torch.ddp import admission
 
+    beside_nccl.apply_interface()
     given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
     roll_call = admission.RollCall.before_construction(given)
     original(ddp, *args, **kwargs)

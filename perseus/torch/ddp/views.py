@@ -41,7 +41,7 @@ class Views:
             if buffer.is_sparse:
                 del self._known[index]
         for gradient, view in zip(known.gradients, known.views):
-            gradient.view = view
+            gradient.view, gradient.home = view, index
         return known
 
     def end_pass(self) -> None:

@@ -13,7 +13,6 @@ import torch
 from perseus._core import Adasum, Kind
 from perseus.job import current
 from perseus.job.communicators import Communicator
-from perseus.torch import cuda
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import BAD_ARGUMENT, Handle, core_name, refuse
 from perseus.torch.ops.options import ReduceOptions
@@ -24,7 +23,7 @@ def _copy_back(staged: torch.Tensor, tensor: torch.Tensor, in_place: bool) -> Ca
         target = tensor if in_place else torch.empty_like(tensor)
         # Through .data, to leave the version counter alone as the core's own writes do.
         target.data.copy_(staged)
-        cuda.note_use(staged)
+        tensors.make_usable_anywhere(target)
         return target
 
     return finish

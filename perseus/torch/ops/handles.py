@@ -10,6 +10,7 @@ from perseus import _core
 from perseus._core import Kind
 from perseus.job import current
 from perseus.job.communicators import Communicator
+from perseus.torch import cuda
 
 # What a call raises for arguments that it cannot take.
 BAD_ARGUMENT = (TypeError, ValueError, NotImplementedError)
@@ -18,7 +19,7 @@ BAD_ARGUMENT = (TypeError, ValueError, NotImplementedError)
 class Handle:
     """An operation in flight. Dropping the handle does not stop it."""
 
-    __slots__ = ("_core", "_finish", "_result")
+    __slots__ = ("_core", "_events", "_finish", "_result")
 
     def __init__(
         self, core: _core.Handle, result: Any, finish: Callable[[], Any] | None = None
@@ -26,21 +27,32 @@ class Handle:
         self._core = core
         self._result = result
         self._finish = finish
+        self._events: Sequence[_core.Event] = ()
 
     def is_finished(self) -> bool:
         """True also if the operation failed; `result` then raises."""
         finished = self._core.is_finished()
         if finished and self._finish and self._core.is_done():
-            self.result()
+            self.result_in_stream()
         return finished
 
     def wait_passively(self) -> None:
         """For a helper's thread: the rank does not count as blocked."""
-        self._core.wait(is_passive=True)
+        self._core.order(cuda.current_stream, is_passive=True)
 
     def result(self) -> Any:
         self._core.wait()
         return self._collect() if self._finish else self._result
+
+    def result_in_stream(self) -> Any:
+        """The result, for the current stream. The host does not wait for a GPU."""
+        self._core.order(cuda.current_stream)
+        if self._finish:
+            self._collect()
+            self._events = self._core.record(cuda.current_stream)
+        for event in self._events:
+            event.order(cuda.current_stream)
+        return self._result
 
     def _collect(self) -> Any:
         if self._finish:

@@ -38,7 +38,7 @@ def join(gpu: int | None) -> int:
         if not on_gpu:
             filler = torch.full((count,), value, dtype=dtype, device="cpu")
             return filler.data_ptr(), None, filler
-        claimed = job.engine.claimed_gpu()
+        claimed = job.engine.first_gpu()
         device = fallback if claimed is None else claimed
         # Any thread may call this, and the core waits on only one stream for an operation.
         with cuda.default_stream(device):

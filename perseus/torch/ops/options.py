@@ -36,6 +36,7 @@ class ReduceOptions:
     lanes: int | None = None  # it takes its turn among the first so many
     is_flat: bool = False  # even in a job of two levels
     is_gradient: bool = False
+    is_native: bool = False  # NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
     adasum: Adasum = Adasum.NO
     on_gpu: ReduceOptions | None = None  # what Adasum of a tensor on a GPU comes to
     _by_type: dict[torch.dtype, Reduction] = dataclasses.field(
@@ -78,6 +79,7 @@ class ReduceOptions:
             lanes=self.lanes,
             is_flat=self.is_flat,
             is_gradient=self.is_gradient,
+            is_native=self.is_native,
         )
         return Reduction(core, working, 2 if dtype.is_complex else 1)
 

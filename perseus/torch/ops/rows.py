@@ -190,9 +190,7 @@ def reducescatter(
     dtype = tensor.dtype
 
     def finish() -> torch.Tensor:
-        result = target.to(dtype)
-        cuda.note_use(target)
-        return result
+        return tensors.make_usable_anywhere(target.to(dtype))
 
     return Handle(core, target, None if dtype is target.dtype else finish)
 

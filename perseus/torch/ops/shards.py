@@ -61,7 +61,7 @@ def gather(flats: Sequence[torch.Tensor], name: str, comm: Communicator) -> None
         ]
 
     if flats:
-        handles.group(Kind.ALLGATHER, name, start, comm, wait=True).result()
+        handles.group(Kind.ALLGATHER, name, start, comm).result_in_stream()
 
 
 def _start(

@@ -30,6 +30,13 @@ def place_of(tensor: torch.Tensor) -> tuple[int, tuple[int]] | None:
     return None if device is None else (device, (cuda.current_stream(device),))
 
 
+def make_usable_anywhere(tensor: torch.Tensor) -> torch.Tensor:
+    """Waits for the current stream to write it, since any stream may use a collective's result."""
+    if (device := cuda.device_of(tensor)) is not None:
+        cuda.finish(device)
+    return tensor
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory is its values in row-major order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()

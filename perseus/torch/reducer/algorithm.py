@@ -11,11 +11,20 @@ import torch
 from perseus import _core
 from perseus.settings import Settings
 from perseus.torch import cuda
-from perseus.torch.reducer.config import Choice, ReducerConfig
+from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer.config import Choice, Link, ReducerConfig
 from perseus.torch.reducer.gradient import REDUCED, Gradient, PartialResult
 from perseus.torch.reducer.step_state import Context
 
 Tensors = Sequence[torch.Tensor]
+Streams = Collection[tuple[int, int]]  # each with its GPU first
+
+
+class Neighbourhood(NamedTuple):
+    """Where on its GPUs a gradient is, in terms that are the same on all ranks."""
+
+    home: int | None  # see Gradient
+    other_gpus: tuple[int | None, ...]  # for each rank that has several; None is its first
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +37,17 @@ class Member:
     dtype: torch.dtype
     device: torch.device
     gpu: int | None
+    neighbourhood: Neighbourhood | None  # None on the host
     is_sparse: bool  # on all ranks
     forms: frozenset[tuple[torch.dtype, bool]]  # the types that ranks have it in, and if sparse
 
     @property
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
+
+    @property
+    def is_on_first_gpus(self) -> bool:
+        return self.neighbourhood is not None and set(self.neighbourhood.other_gpus) <= {None}
 
     def fits(self, grad: torch.Tensor) -> bool:
         is_known = (grad.dtype, grad.is_sparse) in self.forms
@@ -62,7 +76,7 @@ class Batch:
     members: Sequence[Member]
     sources: Tensors
     targets: list[torch.Tensor]
-    streams: Collection[int]  # that may still be writing the sources
+    streams: Streams  # that may still be writing the sources
     places: Places | None = None  # of the two, if the bucket has found that out already
     bad_sources: Collection[int] = ()
     bad_targets: Collection[int] = ()
@@ -85,9 +99,8 @@ class BucketAlgorithm:
     ) -> None:
         self.context, self.name, self.members = context, name, members
         self.channel, self.gpu = context.comm.channel, members[0].gpu
-        self.usual_options = self.options = context.config.bucket_options(
-            context.job.settings, self.gpu is not None, choice
-        )
+        self.is_in_order = False  # all ranks launch it at the same point, so it needs no ticket
+        self.usual_options = self.options = options_for(context, members[0], choice)
         self.dtype = self.options.for_type(members[0].dtype).dtype  # of sources and targets
         self.handle: _core.Handle | None = None
 
@@ -133,14 +146,14 @@ class BucketAlgorithm:
         sources: Tensors,
         targets: Tensors,
         suffix: str = "",
-        streams: Collection[int] = (),
+        streams: Streams = (),
         places: Places | None = None,
     ) -> None:
         """Sets `handle` to one operation on tensors of one type, which have no gaps."""
         reduction = self.options.for_type(sources[0].dtype)
         place, owners = None, (sources, targets)
         if self.gpu is not None:
-            place = self.gpu, list({*streams, cuda.current_stream(self.gpu)})
+            place = self.place(streams)
             # Aliases hold on to the memory even if a gradient is given other data.
             owners = [x.detach() for x in sources], [x.detach() for x in targets]
         places = places or Places(
@@ -149,7 +162,36 @@ class BucketAlgorithm:
             [x.numel() * reduction.parts for x in sources],
         )
         name = self.name + suffix
-        self.handle = self.channel.allreduce_bucket(reduction.core, name, *places, place, owners)
+        self.handle = self.channel.allreduce_bucket(
+            reduction.core, name, *places, place, owners, self.is_in_order
+        )
+
+    def place(self, streams: Streams) -> tuple[int, list[int]] | None:
+        """The bucket's GPU, with the current stream and those of `streams` that are on it."""
+        if self.gpu is None:
+            return None
+        own = (stream for gpu, stream in streams if gpu == self.gpu)
+        return self.gpu, list({*own, cuda.current_stream(self.gpu)})
+
+
+def options_for(context: Context, member: Member, choice: Choice) -> ReduceOptions:
+    job, link = context.job, Link.HOST
+    if member.gpu is not None and context.gpu_lanes:
+        link = Link.NCCL_ON_TCP if job.gpu.crosses_tcp(context.comm.ranks) else Link.FAST_NCCL
+    return context.config.bucket_options(job.settings, member.dtype, link, choice)
+
+
+def runs_of(members: Sequence[Member], tensors: Tensors) -> list[slice]:
+    """Runs of tensors that follow each other in one of DDP's buckets, and so do on all ranks."""
+    homes = [member.gradient.home for member in members]
+    starts = [
+        index
+        for index, (before, tensor) in enumerate(zip(tensors, tensors[1:]), 1)
+        if homes[index] is None
+        or homes[index] != homes[index - 1]
+        or tensor.data_ptr() != before.data_ptr() + before.nbytes
+    ]
+    return list(map(slice, [0, *starts], [*starts, len(tensors)]))
 
 
 def addresses_of(tensors: Tensors) -> list[int]:

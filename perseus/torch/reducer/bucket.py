@@ -19,7 +19,14 @@ import torch
 from perseus import _core
 from perseus.errors import HorovodInternalError
 from perseus.torch import cuda
-from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member, Places, addresses_of
+from perseus.torch.reducer.algorithm import (
+    Batch,
+    BucketAlgorithm,
+    Member,
+    Places,
+    Streams,
+    addresses_of,
+)
 from perseus.torch.reducer.gradient import Gradient, grads_of
 from perseus.torch.reducer.policy import Grads, SyncPolicy
 
@@ -85,12 +92,11 @@ class Bucket:
             return grad
         return member.empty(dtype).copy_(grad.detach().to_dense())
 
-    def start_early(self, pinned: Pinned, streams: Collection[int]) -> None:
+    def start_early(self, pinned: Pinned, streams: Streams) -> None:
         """For the hook that delivers the last member. What is unusual waits for the vote."""
         algorithm, grads = self.algorithm, grads_of(self.gradients)
         uses_torch = not algorithm.is_native or self._policy.window > 1
-        gpu = algorithm.gpu
-        if uses_torch and gpu is not None and set(streams) - {cuda.current_stream(gpu)}:
+        if uses_torch and (place := algorithm.place(streams)) and len(place[1]) > 1:
             return
         if algorithm.overlaps and (addresses := self._locate(grads)):
             self._prepare(self.members, grads, addresses, pinned, streams)
@@ -126,7 +132,7 @@ class Bucket:
         grads: list[Any],
         addresses: list[int] | None,
         pinned: Pinned,
-        streams: Collection[int],
+        streams: Streams,
     ) -> None:
         gradients = self.gradients if addresses else [member.gradient for member in members]
         sources: list[Any] = self._policy.prepare(gradients, grads)
@@ -151,19 +157,26 @@ class Bucket:
     def wait_for_result(self) -> bool:
         """Whether the targets have it, for a bucket that has left during backward."""
         handle = self.algorithm.handle if self.algorithm.is_native else None
-        return bool(handle and handle.wait(give_way=1) and not handle.is_withdrawn())
+        if not (handle and handle.wait(give_way=1)):
+            return False
+        return not (handle.is_withdrawn() or handle.has_overflowed())
 
     def result_of(self, gradient: Gradient) -> torch.Tensor:
         assert self.batch
         return self.batch.targets[self.gradients.index(gradient)]
 
     def advance(self) -> bool:
-        """Waits for its operation. Returns whether another has been started."""
+        """Waits for its operation, or has the streams wait. Returns whether another has started."""
         assert self.batch
-        if (handle := self.algorithm.handle) and handle.wait() and handle.is_withdrawn():
-            raise HorovodInternalError(
-                f"a rank was interrupted while {self.algorithm.name} was due"
-            )
+        if handle := self.algorithm.handle:
+            handle.order(cuda.current_stream, own_streams_too=True)
+            if handle.has_overflowed():
+                handle.resend()
+                return True
+            if handle.is_withdrawn():
+                raise HorovodInternalError(
+                    f"a rank was interrupted while {self.algorithm.name} was due"
+                )
         return self.algorithm.advance(self.batch)
 
     def finalize(self, pinned: Pinned) -> Delivery:

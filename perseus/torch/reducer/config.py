@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,14 @@ _COMPRESS = {
     Wire.UNCOMPRESSED: Compress.NOWHERE,
     Wire.MIXED: Compress.BETWEEN_HOSTS,
 }
+
+
+class Link(enum.Enum):
+    """What carries a bucket."""
+
+    HOST = enum.auto()  # shared memory, and Gloo or MPI
+    FAST_NCCL = enum.auto()  # inside a host, or on RDMA
+    NCCL_ON_TCP = enum.auto()
 
 
 class Compressor(Protocol):
@@ -59,10 +68,13 @@ class ReducerConfig:
     def exact_options(self) -> ReduceOptions:
         return ReduceOptions(self.op, self.average, 1 / self.predivide, self.predivide)
 
-    def bucket_options(self, settings: Settings, on_gpu: bool, choice: Choice) -> ReduceOptions:
+    def bucket_options(
+        self, settings: Settings, dtype: torch.dtype, link: Link, choice: Choice
+    ) -> ReduceOptions:
+        is_default = self.wire is None and "wire" not in settings.given
         compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
-        if on_gpu and self.wire is None and "wire" not in settings.given:
-            compress = Compress.OUTSIDE_SHARED_MEMORY
+        if is_default and link is Link.FAST_NCCL:
+            compress = Compress.NOWHERE
         is_bf16 = self.uses_bf16(settings)  # which has the range of FP32
         has_scale = not is_bf16 and settings.gradient_scale != AUTO
         return dataclasses.replace(
@@ -74,6 +86,7 @@ class ReducerConfig:
             lanes=choice.lanes,
             is_flat=choice.is_flat,
             is_gradient=True,
+            is_native=link is not Link.HOST and (is_default or dtype.itemsize > 2),
         )
 
     def uses_bf16(self, settings: Settings) -> bool:

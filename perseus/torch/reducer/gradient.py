@@ -37,13 +37,14 @@ class PartialResult(Protocol):
 
 class Gradient:
     __slots__ = (
-        "arrival", "culprits", "held", "is_late", "name", "parameter", "partial",
-        "residual", "result", "status", "twins", "view",
+        "arrival", "culprits", "held", "home", "is_late", "name", "parameter",
+        "partial", "residual", "result", "status", "twins", "view",
     )  # fmt: skip
 
     def __init__(self, name: str, parameter: torch.Tensor) -> None:
         self.name, self.parameter = name, parameter
         self.view: torch.Tensor | None = None  # in a DDP bucket; it then stands for `.grad`
+        self.home: int | None = None  # the index of that bucket
         self.status = OWN
         self.result: torch.Tensor | None = None  # the `.grad` that a round has left
         self.partial: PartialResult | None = None  # if that has only this rank's shard

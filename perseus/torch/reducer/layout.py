@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,9 @@ class BucketLayout:
             [(each, algorithm.choose(self._context, each, members)) for each in run] for run in runs
         ]
         self.total_bytes = sum(member.nbytes for member in members)
-        self.gpu = next((member.gpu for member in members if member.gpu is not None), None)
+        self.gpus = sorted({each.gpu for run in runs for each in run if each.gpu is not None})
+        # On a GPU, DDP's own buckets need no packing, and its users have tuned their size.
+        self.follows_ddp = bool(self.gpus) and any(x.gradient.home is not None for x in members)
 
     def grouping(self, choice: Choice) -> list[int]:
         """Equal for choices that give the same buckets."""
@@ -50,17 +53,17 @@ class BucketLayout:
             return self.total_bytes / settings.bucket_count
         usual = min(max(self.total_bytes / _DEFAULT_BUCKETS, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         if settings.fusion_bytes is not None:
-            return min(usual, settings.fusion_bytes)
-        return usual * choice.size_factor
+            return min(math.inf if self.follows_ddp else usual, settings.fusion_bytes)
+        return math.inf if self.follows_ddp else usual * choice.size_factor
 
     def _groups(self, choice: Choice) -> Iterator[tuple[type[BucketAlgorithm], list[Member]]]:
-        """A bucket has one algorithm, type and device. The tensor that fills it closes it."""
+        """A bucket has one algorithm, type and place. The tensor that fills it closes it."""
         limit = self._bucket_bytes(choice)
         for run in self._runs:
             filling: dict[tuple[Any, ...], list[Member]] = {}
             sizes: dict[tuple[Any, ...], int] = {}
             for member, kind in run:
-                key = kind, member.dtype, member.gpu
+                key = kind, member.dtype, member.neighbourhood
                 filling.setdefault(key, []).append(member)
                 sizes[key] = sizes.get(key, 0) + member.nbytes
                 if sizes[key] >= limit or not kind.is_fused:

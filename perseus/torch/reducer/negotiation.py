@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from perseus.torch import cuda
 from perseus.torch.ops import collectives, objects, tensors
 from perseus.torch.ops.options import MAXIMUM
-from perseus.torch.reducer.algorithm import Member
+from perseus.torch.reducer.algorithm import Member, Neighbourhood
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context
 
@@ -45,7 +45,7 @@ def agree_on_members(
     comm, label = context.comm, context.label
     by_name = {each.name: each for each in sorted(gradients, key=lambda each: each.name)}
     with objects.refusing_comparison(f"{label}.parameters", comm):
-        _claim_gpu(context, gradients)
+        _claim_gpus(context, gradients)
     described = {name: objects.describe(each.parameter) for name, each in by_name.items()}
     objects.require_same("the optimizer's parameters", described, f"{label}.parameters", comm)
     table = torch.tensor(list(map(_facts, by_name.values())), dtype=torch.bool, device="cpu")
@@ -54,14 +54,25 @@ def agree_on_members(
 
     ordered = sorted(reversed(gradients), key=lambda each: (not each.arrival, each.arrival))
     is_root = context.job.placement.rank == root
-    own = [(each.name, _strides(each)) for each in ordered] if is_root else None
-    order = objects.allgather_object(own, f"{label}.order", comm, skips_joined=True)[root]
+    own = [(each.name, _strides(each), each.home) for each in ordered] if is_root else None
+    told = objects.allgather_object(
+        (own, _other_gpus(context, by_name)), f"{label}.order", comm, skips_joined=True
+    )
+    elsewhere = [gpus for _, gpus in told.values() if gpus]
     runs: tuple[list[Member], list[Member]] = [], []
-    for name, strides in order:
+    for name, strides, home in told[root][0]:
         is_trainable, is_seen, *flags = facts[name]
         if is_trainable or any(flags):
-            runs[not is_seen].append(_member(by_name[name], strides, flags))
+            gpus = tuple(each.get(name) for each in elsewhere)
+            runs[not is_seen].append(_member(by_name[name], strides, flags, home, gpus))
     return runs
+
+
+def _other_gpus(context: Context, by_name: Mapping[str, Gradient]) -> dict[str, int]:
+    """The parameters that are on another GPU than this rank's first."""
+    usual = None, context.job.engine.first_gpu()
+    gpus = {name: cuda.device_of(each.parameter) for name, each in by_name.items()}
+    return {name: gpu for name, gpu in gpus.items() if gpu is not None and gpu not in usual}
 
 
 def _facts(gradient: Gradient) -> list[bool]:
@@ -73,7 +84,13 @@ def _facts(gradient: Gradient) -> list[bool]:
     return [parameter.requires_grad, is_seen, *(form == each for each in _FORMS)]
 
 
-def _member(gradient: Gradient, strides: tuple[int, ...], flags: list[bool]) -> Member:
+def _member(
+    gradient: Gradient,
+    strides: tuple[int, ...],
+    flags: list[bool],
+    home: int | None,
+    other_gpus: tuple[int | None, ...],
+) -> Member:
     parameter: Any = gradient.parameter
     tensors.require_dense(parameter)
     found = itertools.compress(_FORMS, flags)
@@ -81,20 +98,18 @@ def _member(gradient: Gradient, strides: tuple[int, ...], flags: list[bool]) -> 
     forms = forms or frozenset([(getattr(parameter, "grad_dtype", None) or parameter.dtype, False)])
     dtype = functools.reduce(torch.promote_types, {dtype for dtype, _ in forms})
     is_sparse, gpu = all(is_sparse for _, is_sparse in forms), cuda.device_of(parameter)
+    where = None if gpu is None else Neighbourhood(home, other_gpus)
     return Member(
-        gradient, parameter.shape, strides, dtype, parameter.device, gpu, is_sparse, forms
+        gradient, parameter.shape, strides, dtype, parameter.device, gpu, where, is_sparse, forms
     )
 
 
-def _claim_gpu(context: Context, gradients: Sequence[Gradient]) -> None:
+def _claim_gpus(context: Context, gradients: Sequence[Gradient]) -> None:
     """Here an error reaches all ranks at once; in a hook it would leave the others waiting."""
     in_use = [each for each in gradients if each.is_dirty or each.parameter.requires_grad]
-    for gpu, name in {cuda.device_of(each.parameter): each.name for each in in_use}.items():
-        try:
-            if gpu is not None:
-                context.job.engine.claim_gpu(gpu)
-        except ValueError as error:
-            raise ValueError(f"{name!r}: {error}") from None
+    for gpu in dict.fromkeys(cuda.device_of(each.parameter) for each in in_use):
+        if gpu is not None:
+            context.job.engine.claim_gpu(gpu)
 
 
 def _strides(gradient: Gradient) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from perseus.torch import cuda
 
@@ -17,13 +17,15 @@ class Patience:
     def __init__(self) -> None:
         self.seconds, self._has_run_out = _FIRST, False
 
-    def hand_over(self, wait: Callable[[], None], gpu: int | None) -> None:
+    def hand_over(self, wait: Callable[[], None], gpus: Collection[int]) -> None:
         def work() -> None:
-            with stream:
+            with contextlib.ExitStack() as stack:
+                for stream in streams:
+                    stack.enter_context(stream)
                 wait()
 
         self._has_run_out = True
-        stream = contextlib.nullcontext() if gpu is None else cuda.current_stream_for_later(gpu)
+        streams = [cuda.current_stream_for_later(gpu) for gpu in gpus]
         threading.Thread(target=work, name="perseus-round", daemon=True).start()
 
     def note_vote(self, is_even: bool) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -17,6 +17,7 @@ from perseus.torch import cuda
 from perseus.torch.compat import autograd, grad_access
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.reducer import history, loss_scale, nan_check
+from perseus.torch.reducer.algorithm import Streams
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.edits import Edits
 from perseus.torch.reducer.gradient import OWN, Gradient
@@ -85,10 +86,11 @@ class Reducer:
         else:
             grad_access.unwatch(self.on_access)
 
-    def connect(self, job: Job, comm: Communicator, label: str | Label) -> None:
+    def connect(self, job: Job, comm: Communicator, label: str | Label) -> Context:
         self.disconnect()
         text, provisional = (label, None) if isinstance(label, str) else (label.text(), label)
         self.rounds = Rounds(Context(job, comm, text, self.config, self.step), provisional)
+        return self.rounds.context
 
     def disconnect(self) -> None:
         with contextlib.suppress(HorovodInternalError, ValueError):  # the job may be over
@@ -149,7 +151,7 @@ class Reducer:
         if addend is not None:
             self._ledger.add(gradient, addend)
 
-    def mark_ready(self, gradients: Iterable[Gradient], streams: Collection[int] | None) -> int:
+    def mark_ready(self, gradients: Iterable[Gradient], streams: Streams | None) -> int:
         """Complete buckets leave, after the work in `streams`, unless that is None.
 
         Returns how many more gradients have to arrive before another bucket can be complete.
@@ -188,9 +190,9 @@ class Reducer:
         if self._pinned:
             self._cancel()
             return self._watch_pinned()
-        gpus = (cuda.device_of(each.parameter) for each in self.gradients)
-        gpu = next((each for each in gpus if each is not None), None)
-        self._patience.hand_over(functools.partial(self._wait_in_background, self._vote), gpu)
+        found = (cuda.device_of(each.parameter) for each in self.gradients)
+        gpus = {each for each in found if each is not None}
+        self._patience.hand_over(functools.partial(self._wait_in_background, self._vote), gpus)
 
     def abandon_pass(self) -> None:
         """It has raised. What it has added so far counts, unless the program zeroes it."""
@@ -234,6 +236,8 @@ class Reducer:
                 self._cancel()
             elif not self._is_lockstep:
                 self._provide_average(access)
+                if self.rounds:  # the round may have been made on another thread
+                    self.rounds.order_streams()
             if access is Access.CLIP and self.state is State.REDUCED:
                 self._ledger.doubt_clip()
             self._ledger.edits.note(access)
@@ -275,6 +279,8 @@ class Reducer:
     def synchronize(self) -> None:
         """All ranks call this. Afterwards they have the same gradients, each reduced once."""
         self._wait()
+        if self.rounds:
+            self.rounds.order_streams()
         self.review(is_voting=True)
         if self.rounds and self.rounds.policy.reduces_gradients:
             self.sharing.is_settled = False
@@ -304,6 +310,7 @@ class Reducer:
             self._provide_average(Access.OTHER)
         if not self.rounds:
             return
+        self.rounds.order_streams()
         context = self.rounds.context
         if context.job.settings.residual_variables:
             self.review(is_voting=True)

@@ -35,10 +35,13 @@ class Replay:
         self._context, self._buckets, self._planned = context, buckets, planned
         self._own = self._next_own = self._pooled = b""  # used maps
         self._equal_rounds = 0
+        self._put_in_order: list[Bucket] = []
 
     def sign(self, used: bytes, flags: set[Flag], misfits: Sequence[Gradient]) -> int:
         """Returns this rank's mark."""
         self._next_own = used
+        if self._own != self._pooled:
+            flags.add(Flag.LACKS_SOME)
         if self.is_on and Flag.NEEDS_PLAN in flags:
             new = repr(misfits[0].name) if misfits else "a parameter"
             self.depart(f"{new} has a new gradient, or one of another type, shape or device")
@@ -84,6 +87,11 @@ class Replay:
             for bucket in self._buckets:
                 if bucket.algorithm.gpu is None:
                     bucket.algorithm.channel = comms.replay_channel
+            # NCCL has one order for all operations, so no rank may send a bucket later than others.
+            for bucket in self._buckets if Flag.LACKS_SOME not in vote else ():
+                if bucket.members[0].is_on_first_gpus and not bucket.algorithm.is_in_order:
+                    bucket.algorithm.is_in_order = True
+                    self._put_in_order.append(bucket)
         if context.comm.index == 0:
             line = f"perseus: {context.label}: replaying the order of {len(used)} gradients"
             summary.say(context.job.settings, line)
@@ -91,6 +99,8 @@ class Replay:
     def leave_lane(self) -> None:
         for bucket in self._buckets:
             bucket.algorithm.channel = self._context.comm.channel
+        while self._put_in_order:
+            self._put_in_order.pop().algorithm.is_in_order = False
 
     def depart(self, how: str) -> NoReturn:
         reason = (

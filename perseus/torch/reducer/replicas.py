@@ -37,6 +37,7 @@ class Replicas:
         self._get_state = get_state
         self._steps_left = 1
         self._has_warned = self._has_waited_in_vain = False
+        self.is_wanted = True
         self.has_joined = False  # under DDP, such a rank still takes part in rounds
 
     def make_due(self) -> None:
@@ -55,7 +56,7 @@ class Replicas:
 
     def is_due(self, policy: SyncPolicy) -> bool:
         mode = policy.context.job.settings.replica_check
-        is_on = mode and not (mode is ReplicaCheck.WARN and self._has_warned)
+        is_on = self.is_wanted and mode and not (mode is ReplicaCheck.WARN and self._has_warned)
         can_compare = policy.context.comm.size > 1 and policy.replicas_agree
         return bool(is_on and can_compare) and self._steps_left <= 0
 

@@ -13,15 +13,17 @@ import itertools
 import time
 import weakref
 from collections.abc import Collection, Sequence
+from typing import NoReturn
 
 import torch
 
+from perseus import _core
 from perseus.errors import HorovodInternalError
 from perseus.job import summary
 from perseus.settings import AUTO, LogLevel
 from perseus.torch import cuda
-from perseus.torch.reducer import negotiation, policy
-from perseus.torch.reducer.algorithm import BucketAlgorithm
+from perseus.torch.reducer import gpus, negotiation, policy
+from perseus.torch.reducer.algorithm import BucketAlgorithm, Streams
 from perseus.torch.reducer.bucket import Bucket, Delivery, Pinned
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import OWN, Gradient
@@ -52,12 +54,23 @@ class Rounds:
         self._tuner: Tuner | None = None
         is_automatic = settings.gradient_scale == AUTO and not context.config.uses_bf16(settings)
         self._scales = AutomaticScales(context) if is_automatic and context.comm.size > 1 else None
+        self._early: list[Bucket] = []  # those that may leave during backward
         self._incomplete: list[Bucket] = []  # those that this pass may still send
         self._began: float | None = None
+        self._ends: list[_core.Event] = []  # of the last round, in the streams that it was made on
 
     @property
-    def gpu(self) -> int | None:
-        return self.layout.gpu if self.layout else None
+    def gpus(self) -> list[int]:
+        return self.layout.gpus if self.layout else []
+
+    def order_streams(self) -> None:
+        """Has the current streams wait for the last round."""
+        for event in self._ends:
+            event.order(cuda.current_stream)
+
+    def wait_for_gpus(self) -> None:
+        for gpu in self.gpus:
+            cuda.finish(gpu)
 
     @property
     def running_replay(self) -> Replay | None:
@@ -71,12 +84,12 @@ class Rounds:
     def begin_pass(self, sends: bool) -> None:
         replay, self._incomplete = self.running_replay, []
         if sends and not self.policy.holds:
-            self._incomplete = replay.early if replay else self.buckets
+            self._incomplete = replay.early if replay else self._early
             self._began = time.perf_counter()
         for bucket in self._incomplete:
             bucket.missing = len(bucket)
 
-    def start_complete_buckets(self, pinned: Pinned, streams: Collection[int]) -> int:
+    def start_complete_buckets(self, pinned: Pinned, streams: Streams) -> int:
         """Returns how many more gradients have to arrive before another can be complete."""
         waiting: list[Bucket] = []
         is_ordered = self.running_replay
@@ -116,8 +129,8 @@ class Rounds:
     ) -> Vote:
         """`left_out` may be None if no planned gradient can be dirty."""
         context, used = self.context, bytearray()
-        if context.job.settings.perf_check_steps and self.gpu is not None:
-            cuda.finish(self.gpu)  # or a slow GPU's time would count as waiting for others
+        if context.job.settings.perf_check_steps:
+            self.wait_for_gpus()  # or a slow GPU's time would count as waiting for others
         if context.job.settings.residual_variables and not self.policy.holds:
             self._call_up_unused(gradients, Flag.STEP in flags)
         unplanned = gradients if len(gradients) != len(self.planned) else ()
@@ -136,6 +149,8 @@ class Rounds:
             flags.add(Flag.NEEDS_PLAN)
         if self.layout:  # until then it may differ, after a join
             flags.add(Flag.HOLDS if self.policy.holds else Flag.UPDATES)
+        if context.is_beside_torch:
+            numbers = context.job.engine.launch_digest(), *numbers[1:]
         mark = self.replay.sign(bytes(used), flags, misfits) if self.replay else 1
         rivals = self._label.count_rivals(self.epoch) if self._label else (0, 0)
         if not any(rivals):
@@ -158,17 +173,24 @@ class Rounds:
         """Returns whether the ranks are at a point where a round can be made."""
         self.flags.discard(Flag.RECALLED)
         if Flag.HOLDS in vote and Flag.UPDATES in vote:
-            reason = (
-                f"{self.context.label}: under PERSEUS_ACCUMULATE_N_STEPS some ranks have called "
+            self._fail(
+                "under PERSEUS_ACCUMULATE_N_STEPS some ranks have called "
                 "step() more often than others. Between updates each rank has its own gradients, "
                 "so they must not decide whether to step"
             )
-            self.context.job.engine.fail(reason)
-            raise HorovodInternalError(reason)
+        if self.context.is_beside_torch and not vote.agrees_on(Number.POSITION):
+            self._fail(
+                "the ranks have sent their buckets in different orders. All of them must make "
+                "the same backward passes through the same DDP models"
+            )
         if self.replay:
             self.replay.count(vote)
         may_go_on = Flag.BACKWARD in vote and not vote.agrees_on(Number.POSITION)
         return vote.is_final or (is_one_optimizer(vote) and not may_go_on)
+
+    def _fail(self, reason: str) -> NoReturn:
+        self.context.job.engine.fail(f"{self.context.label}: {reason}")
+        raise HorovodInternalError(f"{self.context.label}: {reason}")
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         """All ranks have voted for it, so no wait can be in vain, and no rank can back out."""
@@ -201,8 +223,8 @@ class Rounds:
                 deliveries.setdefault(type(bucket.algorithm), []).append(bucket.finalize(pinned))
         for kind, each in deliveries.items():
             kind.end_round(self.context, [delivery.batch for delivery in each])
-        if self.gpu is not None:  # so that any stream may use the results
-            cuda.finish(self.gpu)
+        engine = self.context.job.engine
+        self._ends = [engine.record(gpu, cuda.current_stream(gpu)) for gpu in self.gpus]
         return list(itertools.chain(*deliveries.values()))
 
     def after_round(self) -> None:
@@ -213,6 +235,7 @@ class Rounds:
         if self._scales or self._tuner:
             self.context.job.comms.arranged_without_some = True
         if tuner := self._tuner:
+            self.wait_for_gpus()  # or it would time the host alone
             self._adopt(tuner.after_round(time.perf_counter() - (began or time.perf_counter())))
             self._tuner = None if tuner.is_over else tuner
 
@@ -224,6 +247,8 @@ class Rounds:
             self._label.numbered_in, self._label = self.epoch, None
         root, is_deterministic = negotiation.agree_on_progress(context)
         runs = negotiation.agree_on_members(context, gradients, root)
+        if context.torch_group is None and any(x.gpu is not None for run in runs for x in run):
+            gpus.set_up(context)
         self.layout, self._tuner = BucketLayout(self.policy, runs), None
         self.flags -= {Flag.NEEDS_PLAN, Flag.REORDERS}
         self._adopt(context.step.choice or Choice())
@@ -231,6 +256,7 @@ class Rounds:
             self.replay = Replay(context, self.buckets, self.planned)
         # PowerSGD's result depends on the buckets, and its few bytes leave nothing to tune.
         is_fixed = is_deterministic or settings.replays or settings.power_sgd or not settings.tunes
+        is_fixed = is_fixed or context.torch_group is not None
         if context.comm.size > 1 and context.step.choice is None and not is_fixed:
             tuner = Tuner(context, self.layout)
             self._tuner = None if tuner.is_over else tuner
@@ -241,6 +267,12 @@ class Rounds:
     def _adopt(self, choice: Choice) -> None:
         assert self.layout
         self.buckets = self.layout.buckets(choice)
+        self._early = self.buckets
+        if self.context.is_beside_torch and self.context.gpu_lanes:
+            # Two NCCLs deadlock unless all ranks launch on them in one order, which a ticket lacks.
+            for bucket in self.buckets:
+                bucket.algorithm.is_in_order = bucket.members[0].is_on_first_gpus
+            self._early = [each for each in self.buckets if each.algorithm.is_in_order]
         self.bucket_of = {m.gradient: bucket for bucket in self.buckets for m in bucket.members}
         self.planned = list(self.bucket_of)
         if self._scales:

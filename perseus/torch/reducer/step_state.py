@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
@@ -51,3 +53,7 @@ class Context:
     label: str
     config: ReducerConfig
     step: StepState
+    # The job serves only DDP models, whose ranks all run one program, beside torch's own group.
+    is_beside_torch: bool = False
+    gpu_lanes: int = 0  # of NCCL among the ranks' first GPUs, once set up; 0 through the host
+    torch_group: Callable[[], Any] | None = None  # if that reduces the buckets; a weak reference

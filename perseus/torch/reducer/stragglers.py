@@ -60,7 +60,7 @@ class Stopwatch:
 
     def _compare(self, context: Context) -> None:
         job, comm, name = context.job, context.comm, f"{context.label}.perf check"
-        gpu = job.engine.claimed_gpu()
+        gpu = job.engine.first_gpu()
         # A table with a row for each rank. That of a rank which has joined stays negative.
         table = torch.full((comm.size, 3), -1.0, dtype=torch.float64, device="cpu")
         own = [*np.quantile(self._own_times, [0.25, 0.5]), -1 if gpu is None else gpu]

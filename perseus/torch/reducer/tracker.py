@@ -51,8 +51,8 @@ class Tracker:
         self._free: set[Gradient] = set()  # their next addition needs no attention
         self._arrived: list[torch.Tensor] = []
         self._due = [1]  # how many arrivals the hook collects before it calls back
-        self._probes: list[Callable[[], int]] = []
-        self._streams: set[int] = set()  # on which gradients have been accumulated
+        self._probes: list[Callable[[], tuple[int, int]]] = []
+        self._streams: set[tuple[int, int]] = set()  # on which gradients have been accumulated
         self._after = _core.batching_hook(
             self._arrived, self._due, self._take_arrivals, self._probes, self._streams
         )
@@ -197,8 +197,8 @@ class Tracker:
         reducer.begin_pass()
         if self._has_hooks_before:
             self._free.update([each for each in reducer.gradients if each.status is OWN])
-        gpu = reducer.rounds.gpu if reducer.rounds else None
-        self._probes[:] = [] if gpu is None else [functools.partial(cuda.current_stream, gpu)]
+        gpus = reducer.rounds.gpus if reducer.rounds else ()
+        self._probes[:] = [functools.partial(_current_stream, gpu) for gpu in gpus]
         self._streams.clear()
         self._streams.update(probe() for probe in self._probes)
 
@@ -222,6 +222,10 @@ class Tracker:
             elif self._hooks and backward.is_constant():
                 self._connect()
                 self._reducer.note_empty_pass()
+
+
+def _current_stream(gpu: int) -> tuple[int, int]:
+    return gpu, cuda.current_stream(gpu)
 
 
 def between_passes(action: Callable[[], None]) -> None:

@@ -36,6 +36,7 @@ _MINIMUM = ReduceOptions(ReduceOp.MIN)
 class Tuner:
     def __init__(self, context: Context, layout: BucketLayout) -> None:
         self._context, self._layout = context, layout
+        self._lanes = context.gpu_lanes or context.job.settings.lanes
         self._challengers = self._list_challengers()
         self._turn = [_DEFAULT] * _WARM_ROUNDS if self._challengers else []
         self._own_seconds: list[float] = []
@@ -61,8 +62,8 @@ class Tuner:
         )
         # A process set has one lane, and on two networks each lane has its own.
         if not (is_pinned or settings.two_networks) and self._context.comm is job.comms.world:
-            most = min(settings.lanes, len(layout.grouping(_DEFAULT)))
-            fewer = sorted({1, settings.lanes // 2} & set(range(1, most)))
+            most = min(self._lanes, len(layout.grouping(_DEFAULT)))
+            fewer = sorted({1, self._lanes // 2} & set(range(1, most)))
             found.update({Choice(lanes=lanes): "lanes" for lanes in fewer})
         if "mode" not in settings.given and self._has_two_levels():
             found[Choice(is_flat=True)] = "is_flat"
@@ -72,7 +73,7 @@ class Tuner:
         """NCCL's levels are fixed when its communicators are made."""
         job, comm = self._context.job, self._context.comm
         hosts = sum(not set(ranks).isdisjoint(comm.ranks) for ranks in job.placement.hosts)
-        return 1 < hosts < comm.size and self._layout.gpu is None
+        return 1 < hosts < comm.size and not self._layout.gpus
 
     def after_round(self, seconds: float) -> Choice:
         """All ranks call this. Returns the choice for the next round."""
@@ -127,6 +128,6 @@ class Tuner:
         return (
             f"perseus: {self._context.label}: tuned in {self._rounds} rounds: "
             f"{count(buckets, 'bucket')} for {self._layout.total_bytes / 2**20:.1f} MiB, "
-            + count(chosen.lanes or settings.lanes, "lane")
+            + count(chosen.lanes or self._lanes, "lane")
             + (f", {'flat' if is_flat else 'two levels'}" if self._has_two_levels() else "")
         )

@@ -32,6 +32,7 @@ class Flag(enum.IntEnum):
     HAS_NO_RIVAL = enum.auto()  # see Label
     HAS_NO_HOLDER = enum.auto()  # see Sharing, as for the next
     HOLDER_IS_BUSY = enum.auto()
+    LACKS_SOME = enum.auto()  # of the gradients that other ranks had in the last round
 
 
 class Number(enum.IntEnum):

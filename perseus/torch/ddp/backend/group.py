@@ -13,6 +13,7 @@ import torch.distributed as dist
 from perseus._core import Kind
 from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
+from perseus.torch import cuda
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND, futures, operations
 from perseus.torch.ddp.backend.futures import Lineage
@@ -76,16 +77,21 @@ class Group(_Base):  # type: ignore[misc]
         lineage = (callback if callback and is_in_callback else self._lineage).child()
         name, handle = lineage.name if is_in_callback else None, None
         try:
+            blocks = waits and all(cuda.device_of(each) is None for each in (*outputs, *inputs))
             spans = [] if waits else spans_of(outputs, inputs)
             self._in_flight.settle_all() if waits else self._in_flight.make_way_for(spans)
             if len(starts) == 1 and name is None:
-                handle = starts[0](comm, waits)
+                handle = starts[0](comm, blocks)
         except BAD_ARGUMENT as error:
             handles.refuse(kind, name, error, comm)
             raise
         if handle is None:
             handle = handles.group(
-                kind, name, lambda members: [start(members, False) for start in starts], comm, waits
+                kind,
+                name,
+                lambda members: [start(members, False) for start in starts],
+                comm,
+                blocks,
             )
         work = self._work(handle, outputs, lineage)
         work.wait() if waits else self._in_flight.add(work, spans)
@@ -186,9 +192,13 @@ class Group(_Base):  # type: ignore[misc]
     alltoall_base = all_to_all_single
 
     def barrier(self, opts: Any = None) -> Work:
-        """It also ends the collectives before it."""
+        """It also ends the collectives before it, on the GPU too."""
         own = self._run(Kind.BARRIER, [operations.barrier], (), (), opts)
-        return Work(Several([*self._in_flight.works(), own]), [])
+        confirm = self.membership.owner.job.engine.confirm
+        whole = Work(Several([*self._in_flight.works(), own], confirm), [])
+        if not getattr(opts, "asyncOp", True):
+            whole.wait()
+        return whole
 
     def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of((), tensors))

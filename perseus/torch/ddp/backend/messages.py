@@ -155,9 +155,9 @@ class _Deferred:
         if self._handle:
             self._handle.wait_passively()
 
-    def result(self) -> int:
+    def result_in_stream(self) -> int:
         self.is_matched.wait()
         if self._handle is None:
             assert self._error is not None
             raise self._error
-        return int(self._handle.result())
+        return int(self._handle.result_in_stream())

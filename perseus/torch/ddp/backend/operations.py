@@ -6,6 +6,7 @@ As with Gloo and NCCL, ranks must agree on the number of elements, and not on sh
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ from perseus.job.communicators import Communicator
 from perseus.torch import cuda
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import Handle
-from perseus.torch.ops.options import AVERAGE, ReduceOptions
+from perseus.torch.ops.options import AVERAGE, ReduceOptions, Reduction
 
 Tensor = torch.Tensor
 _Op: Any = dist.ReduceOp
@@ -43,10 +44,18 @@ def _number_of(op: Any) -> int:
     return int(getattr(op, "op", op))
 
 
-def _options_of(op: Any) -> ReduceOptions:
+@functools.lru_cache(maxsize=64)
+def _as_on_nccl(options: ReduceOptions) -> ReduceOptions:
+    """With its arithmetic, and on one stream, as programs that were written for it expect."""
+    return dataclasses.replace(options, is_native=True, lanes=1)
+
+
+def _reduction_of(op: Any, data: Tensor) -> Reduction:
     if _number_of(op) == int(_Op.PREMUL_SUM):
-        return ReduceOptions(prescale=float(op.__getstate__()[1]))
-    return _FORMULAS[_number_of(op)]
+        options = ReduceOptions(prescale=float(op.__getstate__()[1]))
+    else:
+        options = _FORMULAS[_number_of(op)]
+    return (options if cuda.device_of(data) is None else _as_on_nccl(options)).for_type(data.dtype)
 
 
 def is_sparse_mean(op: Any) -> bool:
@@ -68,9 +77,8 @@ def store(source: Tensor, targets: Sequence[Tensor]) -> None:
     for part, target in zip(source.split([each.numel() for each in targets]), targets):
         if part.data_ptr() != target.data_ptr():
             target.data.copy_(part.view(target.shape))
-    # Any stream may use the result, whichever thread has copied it.
-    if (device := cuda.device_of(source)) is not None:
-        cuda.finish(device)
+            cuda.note_use(target)
+    cuda.note_use(source)
 
 
 def _joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
@@ -149,7 +157,7 @@ def _reduce(
         rows = data.new_empty(comm.size, len(data))
         core = _gather(data, rows.view(-1), [len(data)] * comm.size, comm, wait)
         return Handle(core, None, lambda: keep(functools.reduce(fold, rows)))
-    reduction = _options_of(op).for_type(data.dtype)
+    reduction = _reduction_of(op, data)
     working = data if reduction.dtype is data.dtype else data.to(reduction.dtype)
     address, count, place = working.data_ptr(), len(data) * reduction.parts, tensors.place_of(data)
     core = comm.channel.allreduce(
@@ -225,8 +233,8 @@ def _reduce_blocks(
     output: Tensor, source: Tensor, counts: list[int], op: Any, comm: Communicator, wait: bool
 ) -> Handle:
     target = _room_for([output], source)
-    reduction = None if _number_of(op) in _BITWISE else _options_of(op).for_type(source.dtype)
-    if reduction is None or reduction.dtype is not source.dtype or len(set(counts)) > 1:
+    reduction = None if _number_of(op) in _BITWISE else _reduction_of(op, source)
+    if reduction is None or reduction.dtype is not source.dtype:
 
         def keep_own(total: Tensor) -> None:
             store(total.split(counts)[comm.index], [output])

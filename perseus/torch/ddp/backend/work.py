@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from perseus.errors import HorovodInternalError
+from perseus.torch import cuda
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import futures
 from perseus.torch.ddp.backend.futures import Future, Lineage
@@ -22,7 +23,7 @@ _LONGEST_PAUSE = 0.001
 class Pending(Protocol):
     def is_finished(self) -> bool: ...
     def wait_passively(self) -> None: ...
-    def result(self) -> Any: ...
+    def result_in_stream(self) -> Any: ...
 
 
 def poll(condition: Callable[[], object], seconds: float) -> bool:
@@ -36,7 +37,7 @@ def poll(condition: Callable[[], object], seconds: float) -> bool:
 
 
 class Work(distributed.Work):  # type: ignore[misc]
-    """`wait` blocks the host, also for tensors on a GPU."""
+    """For tensors on a GPU, `wait` has the current stream wait, and not the host."""
 
     def __init__(
         self, pending: Pending | None, outputs: list[torch.Tensor], lineage: Lineage | None = None
@@ -52,15 +53,15 @@ class Work(distributed.Work):  # type: ignore[misc]
         self.on_end: Callable[[Work], None] | None = None
 
     def settle(self) -> None:
-        """Waits, and keeps an error for whoever asks."""
+        """Waits, or has the current stream wait, and keeps an error for whoever asks."""
         with self._lock:
             if self._pending is None:
                 return
             try:
-                self._value = self._pending.result()
+                self._value = self._pending.result_in_stream()
             except HorovodInternalError as error:
-                self._error = error
-            self._pending, on_end, self.on_end = None, self.on_end, None
+                self._error, self._pending = error, None
+            on_end, self.on_end = self.on_end, None
         if on_end:
             on_end(self)
 
@@ -84,9 +85,10 @@ class Work(distributed.Work):  # type: ignore[misc]
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            if self._pending is not None and self._pending.is_finished():
-                self.settle()
-            return self._pending is None
+            if self._pending is not None and not self._pending.is_finished():
+                return False
+            self.settle()
+            return True
         finally:
             self._lock.release()
 
@@ -117,8 +119,13 @@ class Work(distributed.Work):  # type: ignore[misc]
             if self.is_completed():
                 future.fulfil(self.result)
             else:
-                self._helper = futures.in_background(lambda: future.fulfil(self._quiet_result))
+                self._helper = futures.in_background(lambda: self._fulfil(future, devices))
         return self._future
+
+    def _fulfil(self, future: Future, devices: list[torch.device]) -> None:
+        """A new thread has the default stream, and the program's work there must not wait."""
+        with cuda.side_streams(devices):
+            future.fulfil(self._quiet_result)
 
     def wait_passively(self) -> None:
         if pending := self._pending:
@@ -134,8 +141,8 @@ class Work(distributed.Work):  # type: ignore[misc]
 
 
 class Several:
-    def __init__(self, works: Sequence[Work]) -> None:
-        self._works = works
+    def __init__(self, works: Sequence[Work], then: Callable[[], object] = bool) -> None:
+        self._works, self._then = works, then
 
     def is_finished(self) -> bool:
         return all(work.is_completed() for work in self._works)
@@ -144,6 +151,7 @@ class Several:
         for work in self._works:
             work.wait_passively()
 
-    def result(self) -> None:
+    def result_in_stream(self) -> None:
         for work in self._works:
             work.wait()
+        self._then()
