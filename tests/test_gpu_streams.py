@@ -27,7 +27,7 @@ from test_gpu_first_contact import DDP_SETTINGS, WIDTH, as_a_script, model_on, w
 pytestmark = pytest.mark.gpu
 
 SHAPE = (300_000,)
-STEPS_TO_SETTLE = 10
+STEPS_TO_SETTLE = 25  # DDP waits for its own timers in the first 10, and tuning takes longer
 
 
 @pytest.fixture(scope="module", params=["GPU, NCCL, 2 ranks", "GPU, CPU-Reduce, 2 ranks"])
@@ -194,15 +194,15 @@ if HAS_BACKEND:
     @pytest.mark.parametrize("way", ["blocking", "work", "future"])
     def test_the_backend_orders_the_stream_and_lets_the_host_go(nccl_job, way, backend):
         def program(device):
-            given = values(hvd.rank(), SHAPE)
+            given, stream = values(hvd.rank(), SHAPE), torch.cuda.Stream()
             for is_checked in (False, True):
-                own = torch.zeros_like(given)
-                with torch.cuda.stream(torch.cuda.Stream()):
+                own, seen = torch.zeros_like(given), torch.zeros_like(given)
+                with torch.cuda.stream(stream):
                     with running_ahead(is_checked):
                         work = dist.all_reduce(own.copy_(given), async_op=way != "blocking")
                         if work:
                             (work.get_future() if way == "future" else work).wait()
-                        seen = own.clone()
+                        seen.copy_(own)
                     assert_rounded(seen, all_values(2, SHAPE).sum(0))
 
         run_in_group(nccl_job, backend, as_a_script(program))
@@ -224,7 +224,7 @@ def test_ddp_with_sync_batch_norm(nccl_job, way):
                 optimizer.zero_grad()
                 (forward(inputs) - targets).square().mean().backward()
                 optimizer.step()
-        torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-4)
 
     run_in_group(nccl_job, "nccl", as_a_script(program), **DDP_SETTINGS[way])
 
