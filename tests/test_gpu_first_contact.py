@@ -157,9 +157,14 @@ def test_ddp_beside_torchs_own_nccl(job, way):
         ddp = wrapped_in_ddp(model, device, find_unused_parameters=is_exact)
         weights = trained(ddp, sgd(ddp))
         assert calls.item() == 2 ** len(STEPS)
-        return assert_as_one_process(weights, device, tolerance=1e-2)
+        return assert_as_one_process(weights, device, tolerance=1e-4 if is_exact else 1e-2)
 
+    before = len(job.printed())
     assert_same_on_both(run_in_group(job, TORCHS_OWN, as_a_script(program), **DDP_SETTINGS[way]))
+    said = job.printed()[before:]
+    is_handed_over = TORCHS_OWN != "gloo" and way in ("by default", "with the NaN check")
+    assert ("which is fastest" in said) == is_handed_over, said
+    assert "travel by NCCL" in said or is_handed_over or "stock" in way, said
 
 
 if HAS_BACKEND:
