@@ -20,10 +20,11 @@ Links, by bus bandwidth. A collective's latency is that of a ring in NCCL's tuni
 - 25 Gbit/s TCP, 2 hosts of 8 GPUs: 94%, which is all that Ethernet's and TCP's headers leave. A
   step on it takes 40 µs, as a small broadcast does in issue 82.
 
-Kernels take turns on the GPU, so packing is never hidden behind compute, and all lanes share the
-link. Not simulated: that NCCL slows compute down, slow ranks, the latency of Perseus's own messages
-between hosts, overflows, Perseus's replica check, and DDP's broadcast of buffers. The host's time
-is real, but it launches one kernel a layer, and only 2 ranks have to agree.
+All lanes share the link. Kernels take turns on the GPU: packing is never hidden behind compute, and
+it waits for the layer in progress, though its priority would let it in sooner. Not simulated: that
+NCCL slows compute down, slow ranks, the latency of Perseus's own messages between hosts, overflows,
+Perseus's replica check, and DDP's broadcast of buffers. The host's time is real, but it launches
+one kernel a layer, and only 2 ranks have to agree.
 """
 
 from __future__ import annotations
