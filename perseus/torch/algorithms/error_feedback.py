@@ -52,8 +52,8 @@ class ErrorFeedback(BucketAlgorithm):
 
     def keep_rest(self, batch: Batch, overflowed: Collection[int]) -> None:
         bad_sources, bad_targets = (
-            {index for index, is_nan in enumerate(marks.isnan().tolist()) if is_nan}
-            for marks in (self._own_marks, self.marks)
+            {index for index, is_nan in enumerate(row) if is_nan}
+            for row in torch.stack([self._own_marks.isnan(), self.marks.isnan()]).tolist()
         )
         batch.bad_sources, batch.bad_targets = bad_sources, sorted({*bad_targets, *overflowed})
         for index, (member, total) in enumerate(zip(batch.members, self.totals)):

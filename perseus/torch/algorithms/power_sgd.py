@@ -98,7 +98,7 @@ class PowerSgd(ErrorFeedback, Allreduce):
         if warm_start.kept is None:
             shape, generator = (rank, first.shape[1]), torch.Generator().manual_seed(0)
             drawn = torch.randn(shape, generator=generator, dtype=first.dtype, device="cpu")
-            warm_start.kept = Amount(_orthonormal(drawn).to(first.device), 1.0)
+            warm_start.kept = Amount(_orthonormal([drawn])[0].to(first.device), 1.0)
         start = warm_start.kept.tensor
         left = first.new_empty(rank, sum(map(len, blocks.values())))
         return _Sheet(blocks, warm_start, start, left, torch.zeros_like(start))
@@ -109,10 +109,10 @@ class PowerSgd(ErrorFeedback, Allreduce):
     def advance(self, batch: Batch) -> bool:
         if self._factors or not self._sheets:
             return False
-        self._note_factors(batch, [sheet.left for sheet in self._sheets])
-        own_rights = []
-        for sheet in self._sheets:
-            sheet.left = _orthonormal(sheet.left)
+        lefts, own_rights = [sheet.left for sheet in self._sheets], []
+        self._note_factors(batch, lefts)
+        for sheet, basis in zip(self._sheets, _orthonormal(lefts)):
+            sheet.left = basis
             for _, block, left in sheet.parts():
                 sheet.right.addmm_(left, block)
             own_rights.append(sheet.right.clone())
@@ -133,13 +133,13 @@ class PowerSgd(ErrorFeedback, Allreduce):
         assert self.handle
         if not self._sheets:
             return super().finalize(batch)
-        self._note_factors(batch, [sheet.right for sheet in self._sheets])
+        rights = [sheet.right for sheet in self._sheets]
+        self._note_factors(batch, rights)
         bad_sheets = [self._sheets[index] for index in self.handle.outputs_not_finite()]
-        for sheet in self._sheets:
+        for sheet, start in zip(self._sheets, _orthonormal(rights)):
             for index, _, left in sheet.parts():
                 _expand_into(shards.flat(batch.targets[index]), left, sheet.right)
             # A vector of zeros would stay one for ever.
-            start = _orthonormal(sheet.right)
             start = torch.where(start.abs().sum(1, keepdim=True) > 0, start, sheet.start)
             owner = batch.members[next(iter(sheet.blocks))].gradient
             self.context.step.propose(sheet.warm_start, Amount(start, 1.0), owner)
@@ -152,10 +152,15 @@ class PowerSgd(ErrorFeedback, Allreduce):
         return {**super().state_dict(), **{f"start of {key}": x for key, x in starts.items()}}
 
 
-def _orthonormal(vectors: torch.Tensor) -> torch.Tensor:
-    exact = vectors.to("cpu", torch.float64, copy=True)
-    _core.orthonormalize(exact.data_ptr(), *exact.shape)
-    return exact.to(vectors)
+def _orthonormal(factors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """On the host, where all ranks get the same bits. A GPU is waited for once for them all."""
+    joined, counts = torch.cat([x.flatten() for x in factors]), [x.numel() for x in factors]
+    exact = joined.to("cpu", torch.float64)
+    for part, factor in zip(exact.split(counts), factors):
+        _core.orthonormalize(part.data_ptr(), *factor.shape)
+    parts = exact.to(joined, non_blocking=True).split(counts)
+    # Copies, since a product's rounding may depend on the alignment of its factors.
+    return [part.view_as(factor).clone() for part, factor in zip(parts, factors)]
 
 
 def _expand_into(flat: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -9,8 +9,15 @@ import torch
 from perseus._core import ReduceOp
 from perseus.torch.ops import collectives, rows
 from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
-from perseus.torch.reducer.gradient import is_finite
+from perseus.torch.reducer.gradient import elements
 from perseus.torch.reducer.step_state import Context
+
+
+class _Verdict(list[int]):
+    """Gets the index of its batch's one member, if `end_round` finds that it was not finite."""
+
+    def __init__(self, grad: torch.Tensor) -> None:
+        self.is_finite = elements(grad).isfinite().all()
 
 
 class Compressed(BucketAlgorithm):
@@ -31,7 +38,7 @@ class Compressed(BucketAlgorithm):
         sent, ctx = config.compressor.compress(grad) if config.compressor else (grad, None)
         handle = collectives.allreduce(sent, self.name, config.exact_options(), True, comm=comm)
         decompress = config.compressor.decompress if config.compressor else lambda each, _: each
-        self._finish = lambda: decompress(handle.result(), ctx)
+        self._finish = lambda: decompress(handle.result_in_stream(), ctx)
 
     def _result(self, batch: Batch) -> torch.Tensor:
         result: torch.Tensor = vars(self).pop("_finish")()
@@ -42,7 +49,19 @@ class Compressed(BucketAlgorithm):
         batch.targets[0].detach().copy_(self._result(batch))
 
     def _unless_finite(self, grad: torch.Tensor) -> list[int]:
-        return [0] if self.options.check_finite and not is_finite(grad) else []
+        return _Verdict(grad) if self.options.check_finite else []
+
+    @classmethod
+    def end_round(cls, context: Context, batches: Sequence[Batch]) -> None:
+        """Waits for each GPU once, and not for each gradient."""
+        by_device: dict[torch.device, list[_Verdict]] = {}
+        for each in (x for batch in batches for x in (batch.bad_sources, batch.bad_targets)):
+            if isinstance(each, _Verdict):
+                by_device.setdefault(each.is_finite.device, []).append(each)
+        for verdicts in by_device.values():
+            found = torch.stack([each.is_finite for each in verdicts]).tolist()
+            for verdict, is_finite in zip(verdicts, found):
+                verdict[:] = [] if is_finite else [0]
 
 
 class Sparse(Compressed):

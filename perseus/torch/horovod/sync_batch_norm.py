@@ -10,10 +10,19 @@ import torch
 from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
+from perseus.torch import cuda
 from perseus.torch.compat.names import BatchNorm
 from perseus.torch.horovod.basics import rank, size
-from perseus.torch.horovod.reduce_ops import Sum
-from perseus.torch.horovod.reductions import allreduce_
+from perseus.torch.ops import collectives
+from perseus.torch.ops.options import ReduceOptions
+
+_SUM = ReduceOptions()
+
+
+def _sum_over_ranks(tensor: torch.Tensor, name: str) -> None:
+    """On a GPU the stream waits for it, so that the host can go on to the next layers."""
+    waits = cuda.device_of(tensor) is None
+    collectives.allreduce(tensor, name, _SUM, in_place=True, wait=waits).result_in_stream()
 
 
 def _all_but_channels(batch: torch.Tensor) -> list[int]:
@@ -28,7 +37,7 @@ def _moments_of_all_ranks(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
         variance, mean = torch.var_mean(batch, _all_but_channels(batch), correction=0)
         table[rank()] = torch.cat([mean.new_full([1], batch.numel() // channels), mean, variance])
     # A row for each rank, because a sum of squares would lose a small variance to a large mean.
-    allreduce_(table, name="SyncBatchNorm.forward", op=Sum)
+    _sum_over_ranks(table, "SyncBatchNorm.forward")
     counts, means, variances = table.double().split([1, channels, channels], dim=1)
     count = counts.sum()
     shares = counts / count.clamp(min=1)
@@ -64,7 +73,7 @@ class _Normalize(torch.autograd.Function):
         bias_grad = grad.sum(others, dtype=mean.dtype)
         # Even if this rank's batch needs no gradient: another's may.
         sums = torch.stack([weight_grad, bias_grad])
-        allreduce_(sums, name="SyncBatchNorm.backward", op=Sum)
+        _sum_over_ranks(sums, "SyncBatchNorm.backward")
 
         for_batch, for_weight, for_bias = ctx.needs_input_grad[:3]
         batch_grad = None

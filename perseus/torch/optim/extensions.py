@@ -65,6 +65,7 @@ class Extensions:
     def __init__(self) -> None:
         self._by_order: dict[Order, OptimizerExtension] = {}
         self._hooks: tuple[int, int] | None = None
+        self._told: tuple[Any, bool] = None, False
 
     def __iter__(self) -> Iterator[OptimizerExtension]:
         return (self._by_order[order] for order in sorted(self._by_order))
@@ -102,6 +103,12 @@ class Extensions:
         for extension in reversed(list(self)):
             extension.after_update()
 
+    def read(self, found_inf: Any) -> bool:
+        """GradScaler makes a new one for each step. To read it again would wait for the update."""
+        if found_inf is not self._told[0]:
+            self._told = found_inf, bool(found_inf)
+        return self._told[1]
+
     def before_inspection(self, scaler: Any) -> None:
         for extension in self:
             extension.before_inspection(scaler)
@@ -125,8 +132,9 @@ def add(optimizer: Any, extension: OptimizerExtension) -> None:
 
 def is_skipped(optimizer: Any) -> bool:
     """GradScaler calls an optimizer that handles scaling even on a step to skip, and tells it."""
-    is_told = bool(getattr(optimizer, "found_inf", False))
-    return is_told or any(each.skips_update() for each in of(optimizer))
+    extensions = of(optimizer)
+    is_told = extensions.read(getattr(optimizer, "found_inf", None))
+    return is_told or any(each.skips_update() for each in extensions)
 
 
 def closure_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from perseus.torch import cuda
 from perseus.torch.compat import names
 
 Tensors = list[torch.Tensor]
@@ -112,7 +113,11 @@ class LAMB(torch.optim.Optimizer):
                 )
             state["step"] += 1
         means, squares = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq"))
-        if share is not None and (factor := float(share)) != 1:
+        # Plain numbers save passes over the tensors, but to read them would wait for a GPU.
+        is_on_gpu = cuda.device_of(parameters[0]) is not None
+        if share is not None and is_on_gpu:
+            grads = list(names.foreach_mul(grads, share.to(parameters[0].device)))
+        elif share is not None and (factor := float(share)) != 1:
             grads = list(names.foreach_mul(grads, factor))
         if decay and not group["adam_w_mode"]:
             grads = list(names.foreach_add(grads, parameters, alpha=decay))
@@ -133,5 +138,8 @@ class LAMB(torch.optim.Optimizer):
 
         of_weights, of_updates = self._norms([*parameters, *updates]).chunk(2)
         trust = torch.where((of_weights > 0) & (of_updates > 0), of_weights / of_updates, 1.0)
-        names.foreach_mul_(updates, (trust * -float(group["lr"])).tolist())
-        names.foreach_add_(parameters, updates)
+        if is_on_gpu:
+            names.foreach_addcmul_(parameters, updates, (trust * -group["lr"]).unbind())
+        else:
+            names.foreach_mul_(updates, (trust * -float(group["lr"])).tolist())
+            names.foreach_add_(parameters, updates)

@@ -23,6 +23,8 @@ from perseus.torch.reducer.step_state import Context
 Tensor = torch.Tensor
 
 HALVES = (torch.float16, torch.bfloat16)
+# Not fused SGD, whose momentum is garbage if its first step is skipped.
+_SKIP_WHEN_FUSED = (torch.optim.Adam, torch.optim.AdamW)
 
 
 class Masters(OptimizerExtension):
@@ -36,6 +38,9 @@ class Masters(OptimizerExtension):
         self._own_scale = 1.0  # by which `scale_loss` has multiplied the present gradients
         self._losses: dict[tuple[Scales, int], None] = {}  # of this step, until it is inspected
         self._has_overflowed = False
+        self.unread_overflow: Tensor | None = None  # in its place, as `found_inf` for the update
+        self._is_overflow_watched = True  # by the reducer, which then has to be told
+        self._has_stepped = False  # since the last addition to a gradient
         self._widened: list[Tensor] | None = None
         self._has_seen_scaler = False
 
@@ -82,18 +87,22 @@ class Masters(OptimizerExtension):
         if not (backward and backward.accumulates):
             return
         scale = backward.loss_scale if backward.scaled_by else 1.0
-        if scale != self._own_scale and not are_zero(
-            map(grad_access.get, parameters_of(self._plain))
-        ):
-            for grad in self._grads():
+        if scale != self._own_scale:
+            grads = [x for x in map(grad_access.get, parameters_of(self._plain)) if x is not None]
+            # Within a step the reducer must see this edit, unless it changes nothing.
+            if not self._has_stepped:
+                grads = [] if are_zero(grads) else self._grads()
+            for grad in grads:
                 grad.detach().mul_(scale / self._own_scale)
-        self._own_scale, self._has_overflowed = scale, False
+        self._own_scale, self._has_stepped = scale, False
+        self._has_overflowed, self.unread_overflow = False, None
         if backward.scaled_by:
             self._losses[backward.scaled_by] = None
 
     def after_reduction(self, context: Context) -> None:
         """A rank that has made no backward pass has got the others' scaled gradients."""
         name, comm = f"{context.label}.scale", context.comm
+        self._is_overflow_watched = context.job.settings.checks_finite
         uses = [(self.scales, each) in self._losses for each in range(len(self.scales))]
         told = torch.tensor(
             [self._own_scale * bool(self._losses), *uses], dtype=torch.float64, device="cpu"
@@ -110,15 +119,27 @@ class Masters(OptimizerExtension):
         if self._losses:
             grads = [elements(each) for each in self._grads()]
             ends = [end.float() for each in grads if each.numel() for end in torch.aminmax(each)]
-            self._has_overflowed = (
-                bool(ends)
-                and not torch.stack([e.to(ends[0].device) for e in ends]).isfinite().all()
-            )
+            self._has_overflowed, self.unread_overflow = False, None
+            if ends:
+                overflow = ~torch.stack([e.to(ends[0].device) for e in ends]).isfinite().all()
+                if self._can_skip_unread() and len({end.device for end in ends}) == 1:
+                    self.unread_overflow = overflow.float()
+                else:
+                    self._has_overflowed = bool(overflow)
             for scales, loss_id in self._losses:
                 scales.note_step(loss_id, self._has_overflowed)
             self._losses.clear()
             self._has_seen_scaler = True
         return self._has_overflowed
+
+    def _can_skip_unread(self) -> bool:
+        """A fused update skips by itself, so the host need not wait for the GPU to find out."""
+        return (
+            not self._is_overflow_watched
+            and all(scales.is_static for scales, _ in self._losses)
+            and type(self._plain) in _SKIP_WHEN_FUSED
+            and all(group.get("fused") for group in self._plain.param_groups)
+        )
 
     def widen(self) -> None:
         """For a program that clips with no GradScaler."""
@@ -153,6 +174,7 @@ class Masters(OptimizerExtension):
 
     def after_step(self) -> None:
         self._narrow()
+        self._has_stepped = True
         grad_scaling.steer(None)  # the next loss may be another model's
 
     after_update = after_step
@@ -175,11 +197,13 @@ class Masters(OptimizerExtension):
                 "GradScaler, or optimizer.scale_loss(loss).backward()",
                 stacklevel=8,
             )
-        divisor = self._own_scale * (1.0 if grad_scale is None else float(grad_scale))
+        own_scale = self._own_scale
+        divisor = None if grad_scale is None else grad_scale.reshape(()) * own_scale
 
         def unscale(grad: Tensor, stand_in: Tensor) -> Tensor:
-            if divisor == 1:
+            if divisor is None and own_scale == 1:
                 return grad.to(stand_in.dtype)
-            return grad.to(stand_in.dtype, copy=True).div_(divisor)
+            by = own_scale if divisor is None else divisor.to(grad.device)
+            return grad.to(stand_in.dtype, copy=True).div_(by)
 
         return unscale

@@ -43,6 +43,10 @@ class Scales:
             raise ValueError(f"loss_id is {loss_id}, but num_losses is {len(self._values)}")
         return self._values[loss_id]
 
+    @property
+    def is_static(self) -> bool:
+        return self._least == self._most
+
     def __len__(self) -> int:
         return len(self._values)
 

@@ -10,6 +10,7 @@ import torch
 
 from perseus.job import current
 from perseus.job.communicators import Communicator
+from perseus.torch import cuda
 from perseus.torch.ops import collectives, objects, shards, tensors
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.optim.extensions import parameters_of
@@ -99,8 +100,9 @@ class Shards:
         self._compared = list(map(id, parameters))
 
     def _sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        name = f"{self._label}.norms"
-        return collectives.allreduce(tensor, name, _SUM, wait=True, comm=self._comm()).result()  # type: ignore[no-any-return]
+        name, waits = f"{self._label}.norms", cuda.device_of(tensor) is None
+        handle = collectives.allreduce(tensor, name, _SUM, wait=waits, comm=self._comm())
+        return handle.result_in_stream()  # type: ignore[no-any-return]
 
     def own(self, parameter: torch.Tensor) -> torch.Tensor:
         comm = self._comm()

@@ -96,6 +96,9 @@ class Substitution(OptimizerExtension):
         for name in _SCALER_ATTRIBUTES if masters else ():
             if name in vars(plain):
                 self._undo.callback(setattr, plain, name, vars(plain).pop(name))
+        if masters and masters.unread_overflow is not None:
+            plain.found_inf = masters.unread_overflow
+            self._undo.callback(delattr, plain, "found_inf")
         self._stand_ins = stand_ins
 
     def after_update(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from perseus.torch.horovod import layouts
 from perseus.torch.horovod.elastic.base import ObjectState
 from perseus.torch.horovod.elastic.copies import copy_of
 from perseus.torch.horovod.elastic.residuals import Residuals
@@ -16,6 +17,7 @@ from perseus.torch.horovod.functions import (
     broadcast_optimizer_state,
     broadcast_parameters,
 )
+from perseus.torch.ops import objects
 from perseus.torch.optim import extensions
 from perseus.torch.optim.extensions import parameters_of
 from perseus.torch.optim.substitution import Substitution
@@ -55,7 +57,15 @@ class _StateDictHandler(StateHandler):
         self.value.load_state_dict(copy_of(self._saved))  # which may keep what it is given
 
     def sync(self) -> None:
-        self.value.load_state_dict(broadcast_object(self.value.state_dict()))
+        """What rank 0 has on its GPU comes to this rank's, which a plain pickle would not do."""
+        received = objects.broadcast_object(
+            self.value.state_dict(),
+            0,
+            "broadcast_object",
+            lambda each: layouts.pack(each) if torch.is_tensor(each) and each.is_cuda else None,
+            lambda packed: layouts.unpack(packed, torch.device("cuda")),
+        )
+        self.value.load_state_dict(received)
 
 
 class ModelStateHandler(_StateDictHandler):
