@@ -50,7 +50,7 @@ def test_each_lane_has_a_track(pools, tmp_path, kind, prefix):
         reduce("after")
 
     shape, variables = CONFORMANCE[kind]
-    pools[shape].configure(**variables).run(work)
+    pools[shape].configure(**variables, PERSEUS_ALLREDUCE_STREAMS="4").run(work)
     assert tensors_in(path) == sorted(f"allreduce.{name}" for name in names)
     spans = spans_by_track(path)
     assert sorted(spans) == [f"{prefix} {lane}" for lane in range(4)]

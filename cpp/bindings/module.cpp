@@ -193,7 +193,7 @@ void define_engine(py::module_& module) {
       .def("stop_timeline", [](Rank& rank) { rank.engine().timeline().stop(); })
       .def("seconds_waited", &Rank::seconds_waited)
       .def("ending", &Rank::ending)
-      .def("leave_after_exception", [](Rank& rank) { rank.engine().leave_after_exception(); })
+      .def("leave_after_exception", &Rank::leave_after_exception)
       .def("fail", &Rank::fail)
       .def("fault", &Rank::fault)
       .def("shutdown", &Rank::shutdown);

@@ -222,6 +222,16 @@ std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners
                                   limit);
 }
 
+void Rank::fail(const std::string& cause) {
+  alarm_->note_heard();
+  engine().fail(cause);
+}
+
+void Rank::leave_after_exception() {
+  alarm_->note_heard();
+  engine().leave_after_exception();
+}
+
 void Rank::confirm() {
   wait({}, [](Engine& engine, const WaitOptions& options) { engine.confirm(options); });
 }

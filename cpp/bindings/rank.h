@@ -79,7 +79,9 @@ class Rank : public std::enable_shared_from_this<Rank> {
   void say_farewell();
   void add_set(uint32_t id, const std::vector<int>& ranks, pybind11::object adapter, bool replays);
   void remove_set(uint32_t id);
-  void fail(const std::string& cause) { engine().fail(cause); }
+  // The program knows of these two endings.
+  void fail(const std::string& cause);
+  void leave_after_exception();
   void shutdown() { stop(true); }
   // Empty unless the job ended by one.
   pybind11::bytes fault() { return engine().is_broken() ? engine().fault() : ""; }

@@ -103,9 +103,10 @@ Circuit* Gpu::set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int mos
   if (route.way != Route::kCpuReduce) {
     const size_t largest = options_.largest_buffer / (set == 0 ? 1 : kSetsToALargestBuffer);
     const size_t bytes = std::min(largest, options_.buffer_budget / route.lanes) / kPage * kPage;
-    circuit = std::make_shared<Circuit>(set, id,
-                                        LaneSetting{device, *resources.module, lane.topology(),
-                                                    route, api, bytes, resources.last_collective});
+    circuit = std::make_shared<Circuit>(
+        set, id,
+        LaneSetting{device, *resources.module, lane.topology(), route, api, bytes,
+                    options_.parts_in_flight, resources.last_collective});
     if (route.way == Route::kNccl) options_.before_connecting(route.orders_launches);
     launcher_->add(circuit);
     open_lane(lane, *circuit);

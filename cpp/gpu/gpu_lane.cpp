@@ -10,9 +10,6 @@ using nccl::Comm;
 
 constexpr int kBytes = nccl::type_of(DType::UInt8);
 
-// The host can be this many tensors ahead of a lane.
-constexpr size_t kPartsInFlight = 8 * Piece::kMostParts;
-
 // NCCL has other algorithms for small and for large sums.
 constexpr size_t kWarmUpBytes[] = {64, 4 << 20};
 
@@ -51,7 +48,7 @@ GpuLane::GpuLane(const LaneSetting& setting, int index)
       buffer_(setting.device.allocate(setting.buffer_bytes)),
       narrow_buffer_(setting.route.two_level ? setting.device.allocate(setting.buffer_bytes / 2)
                                              : nullptr),
-      packer_(setting.device, setting.module, kPartsInFlight) {}
+      packer_(setting.device, setting.module, setting.parts_in_flight) {}
 
 // A compressed piece is no longer than others, as it may have to be sent again in full.
 std::vector<Piece> GpuLane::cut(Collective& collective) const {

@@ -14,6 +14,7 @@ struct LaneSetting {
   Route route;
   std::optional<nccl::Api> api;
   size_t buffer_bytes;
+  size_t parts_in_flight;
   Mark& last_collective;  // of any circuit on the device, unless NCCL orders the launches
 };
 

@@ -43,7 +43,8 @@ struct GpuOptions {
   // The lanes share the budget. A task that is larger than a buffer goes in pieces.
   size_t buffer_budget = 256 << 20;
   size_t largest_buffer = 64 << 20;
-  size_t chunk_bytes = 4 << 20;  // of CPU-Reduce
+  size_t parts_in_flight = 1 << 15;  // how many tensors the host can be ahead of a lane
+  size_t chunk_bytes = 4 << 20;      // of CPU-Reduce
 
   Duration abort_limit = std::chrono::seconds(60);  // then the process is ended
 

@@ -42,7 +42,7 @@ def _savings(settings: Settings, alone: bool) -> str:
     return "".join(f"; {part}" for part in parts)
 
 
-def _idle_variables(settings: Settings, where: str, is_idle: dict[str, bool]) -> str:
+def of_idle_variables(settings: Settings, where: str, is_idle: dict[str, bool]) -> str:
     idle = [settings.source_of(field) for field in settings.given if is_idle.get(field)]
     return f"; no effect {where}: {', '.join(idle)}" if idle else ""
 
@@ -86,8 +86,8 @@ def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> 
         f"{count(len(placement.hosts), 'host')}; transport {transport}; "
         f"{count(settings.lanes, 'lane')}; wire format {wire}"
         + _savings(settings, alone)
-        + _idle_variables(settings, "in this job", idle_anywhere)
-        + _idle_variables(settings, "on host tensors", idle_on_host)
+        + of_idle_variables(settings, "in this job", idle_anywhere)
+        + of_idle_variables(settings, "on host tensors", idle_on_host)
     )
 
 
@@ -123,12 +123,15 @@ def of_nccl(settings: Settings, placement: Placement, route: GpuRoute, tcp_host:
         lanes += ", the last on TCP and the others on RDMA"
     wire = _wire_on_nccl(settings, len(placement.hosts) == 1, not route.two_level, tcp_host)
     levels = "two levels" if route.two_level else "flat"
-    return f"perseus: GPU tensors travel by {route.words}, {levels}; {lanes}; wire format {wire}"
+    return (
+        f"perseus: GPU tensors travel by {route.words}, {levels}; {lanes}; wire format {wire}"
+        + of_idle_variables(settings, "on them", {"gradient_scale": "FP16 x" not in wire})
+    )
 
 
 def of_cpu_reduce(settings: Settings, reason: str) -> str:
     is_idle = dict.fromkeys(("nccl_interfaces", "nccl_library", "two_networks"), True)
     return (
         f"perseus: GPU tensors travel by CPU-Reduce, through host memory, because {reason}"
-        + _idle_variables(settings, "in this job", is_idle)
+        + of_idle_variables(settings, "in this job", is_idle)
     )

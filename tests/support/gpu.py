@@ -8,10 +8,12 @@ import ctypes
 import functools
 import json
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from perseus.job import nccl
 from perseus.job.inside_host import HostLinks
@@ -149,3 +151,63 @@ def float64_on_host():
         yield lambda movable: movable.to("cpu", torch.float64)
     finally:
         _host_types.clear()
+
+
+@contextlib.contextmanager
+def counting(*counters):
+    """Yields a dictionary that gets by how much each has risen."""
+    before, risen = list(map(count, counters)), {}
+    yield risen
+    risen.update({name: count(name) - start for name, start in zip(counters, before)})
+
+
+@contextlib.contextmanager
+def held(milliseconds=30_000):
+    """The GPU runs nothing meanwhile, unless the host has waited so long. Torch reads rubbish."""
+    set_stand_in(hold_ms=milliseconds)
+    try:
+        yield
+    finally:
+        set_stand_in(hold_ms=0)
+
+
+@contextlib.contextmanager
+def moving_no_data(engine):
+    """For steps on a held GPU: torch's CPU allocator would not keep freed memory for the stream."""
+    engine.confirm()
+    set_stand_in(timed=1)
+    try:
+        yield
+        engine.confirm()
+    finally:
+        set_stand_in(timed=0)
+
+
+def register_gloo_as_nccl():
+    """A backend that passes for torch's NCCL, by a name such as newer releases have."""
+
+    def make(store, rank, size, timeout):
+        return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    if "nccl_on_gloo" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("nccl_on_gloo", make, devices=["cpu"])
+
+
+@contextlib.contextmanager
+def other_stream(device):
+    """Yields what makes a new stream the current one, and what tells whether it has to wait."""
+    driver, context, stream = stand_in(), ctypes.c_void_p(), ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    driver.cuCtxPushCurrent_v2(context)
+    driver.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
+    driver.cuCtxPopCurrent_v2(None)
+
+    def is_busy(after):
+        time.sleep(after)
+        return driver.cuStreamQuery(stream) != 0
+
+    with contextlib.ExitStack() as stack:
+        use = mock.patch.object(cuda, "current_stream", lambda _: stream.value)
+        yield functools.partial(stack.enter_context, use), is_busy
+    driver.cuStreamDestroy_v2(stream)
+    driver.cuDevicePrimaryCtxRelease_v2(device)

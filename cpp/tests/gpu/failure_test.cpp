@@ -103,7 +103,7 @@ TEST_F(GpuFailure, OutOfMemory) {
   for (GpuTransport transport : {GpuTransport::Nccl, GpuTransport::Cpu}) {
     plan_.gpu.transport = transport;
     stand_in_set(1, "memory_limit", 1 << 30);
-    expect_everywhere("memory_limit", 500'000, false, {"rank 1 ", "cuda:1 is out of memory"});
+    expect_everywhere("memory_limit", 100'000, false, {"rank 1 ", "cuda:1 is out of memory"});
   }
 }
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from perseus import settings, strategy
-from perseus.job import summary
 from perseus.job.placement import list_ranks
 from perseus.job.store import own_part
 from perseus.torch.compat.distributed import DdpModel
@@ -64,9 +63,7 @@ def admit(ddp: Any, roll_call: RollCall | None) -> Hook | None:
     if roll_call:
         job, comm = groups.comm_of(ddp.process_group, ddp.device)
         if (why := hand_over.reason(ddp, job, comm)) and not hand_over.needs_hook(job.settings):
-            if comm.index == 0:
-                line = f"DDP reduces this model's gradients by itself, which is fastest: {why}"
-                summary.say(job.settings, f"perseus: {line}")
+            hand_over.announce(job, comm, "DDP reduces this model's gradients by itself", why)
             return None
     return Hook(ddp, starts_job=roll_call is not None)
 

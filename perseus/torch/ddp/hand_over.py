@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from perseus.job import summary
 from perseus.job.communicators import Communicator
 from perseus.job.startup import Job
 from perseus.settings import GpuTransport, ReplicaCheck, Settings, Wire
@@ -18,7 +19,9 @@ from perseus.torch.reducer.algorithm import Batch, BucketAlgorithm, Member
 from perseus.torch.reducer.step_state import Context
 
 # Only Perseus's own lanes can honour these.
-_ABOUT_LANES = {"lanes", "no_lane_tuning", "bucket_count", "fusion_bytes", "mode", "nccl_library"}
+_ABOUT_LANES = {"lanes", "no_lane_tuning", "bucket_count", "fusion_bytes", "mode"}
+# These are moot without them.
+_IDLE = "gradient_scale", "nccl_library", "replays", "timeline"
 
 
 def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:
@@ -38,13 +41,19 @@ def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:
         settings.gpu_transport is not GpuTransport.AUTO
         or settings.residual_variables
         or settings.two_networks
-        or not _ABOUT_LANES.isdisjoint(settings.shared_texts())
+        or not _ABOUT_LANES.isdisjoint(settings.given)
     )
     if compresses or is_asked_for:
         return None
     if one_host:
         return "its GPUs are in one host"
     return "its gradients are not compressed" if "wire" in settings.given else "its hosts have RDMA"
+
+
+def announce(job: Job, comm: Communicator, what: str, why: str) -> None:
+    if comm.index == 0:
+        idle = summary.of_idle_variables(job.settings, "on it", dict.fromkeys(_IDLE, True))
+        summary.say(job.settings, f"perseus: {what}, which is fastest: {why}{idle}")
 
 
 def checks_replicas(settings: Settings) -> bool:

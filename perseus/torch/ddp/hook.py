@@ -109,9 +109,7 @@ class Hook:
         self._reducer.replicas.is_wanted = not why or hand_over.checks_replicas(job.settings)
         if why:
             context.torch_group = self._group
-            if comm.index == 0:
-                line = f"{label} is reduced by its group's own allreduce, which is fastest: {why}"
-                summary.say(job.settings, f"perseus: {line}")
+            hand_over.announce(job, comm, f"{label} is reduced by its group's own allreduce", why)
         elif self._gpu is not None:
             with handles.refusing(Kind.ALLREDUCE, f"{label}.GPUs", comm):
                 job.engine.claim_gpu(self._gpu)
@@ -144,9 +142,14 @@ class Hook:
         if bucket.is_last():
             # Just before DDP waits for the futures: other ranks may need the rest of this pass.
             ddp, end = self._ddp(), functools.partial(self._end_pass, rounds)
-            waits_at_once = self._stands_in or ddp is None or DdpModel(ddp).is_static_start
-            end() if waits_at_once else autograd.queue_callback(end)
+            end() if self._ends_at_last_bucket(ddp) else autograd.queue_callback(end)
         return future
+
+    def _ends_at_last_bucket(self, ddp: Any) -> bool:
+        if self._stands_in or ddp is None or DdpModel(ddp).is_static_start:
+            return True
+        # As a rank that has joined does, so that all launch before DDP's own next collective.
+        return self._gpu is not None and bool(DdpModel(ddp).is_under_join)
 
     def _begin_pass(self) -> None:
         ddp: Any = self._ddp()  # a pass keeps working after its model has been dropped

@@ -195,10 +195,7 @@ class Group(_Base):  # type: ignore[misc]
         """It also ends the collectives before it, on the GPU too."""
         own = self._run(Kind.BARRIER, [operations.barrier], (), (), opts)
         confirm = self.membership.owner.job.engine.confirm
-        whole = Work(Several([*self._in_flight.works(), own], confirm), [])
-        if not getattr(opts, "asyncOp", True):
-            whole.wait()
-        return whole
+        return Work(Several([*self._in_flight.works(), own], confirm), [])
 
     def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of((), tensors))
