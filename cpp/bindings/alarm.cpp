@@ -18,6 +18,7 @@ int Alarm::raise_in_main_thread(void* given) {
   const std::unique_ptr<std::shared_ptr<Alarm>> kept(static_cast<std::shared_ptr<Alarm>*>(given));
   Alarm& alarm = **kept;
   if (alarm.is_silenced_ || std::exchange(alarm.is_heard_, true)) return 0;
+  alarm.has_raised_ = true;
   try {
     set_error("HorovodInternalError", alarm.cause_.c_str());
   } catch (pybind11::error_already_set& error) {

@@ -19,6 +19,8 @@ class Alarm : public std::enable_shared_from_this<Alarm> {
   void note_heard() { is_heard_ = true; }
   void silence() { is_silenced_ = true; }
   bool is_unheard() const { return has_rung_ && !is_heard_; }
+  // Empty unless this has raised it.
+  std::string raised() const { return has_raised_ ? cause_ : ""; }
 
  private:
   static int raise_in_main_thread(void* alarm);
@@ -27,6 +29,7 @@ class Alarm : public std::enable_shared_from_this<Alarm> {
   std::atomic<bool> has_rung_{false};
   std::atomic<bool> is_silenced_{false};
   bool is_heard_ = false;
+  bool has_raised_ = false;
 };
 
 }  // namespace perseus

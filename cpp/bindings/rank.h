@@ -95,7 +95,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   double seconds_waited() const { return to_seconds(waited_); }
 
   // Why the job is over, if a caller has been told so.
-  pybind11::bytes ending() const { return ending_; }
+  pybind11::bytes ending() const { return ending_.empty() ? alarm_->raised() : ending_; }
   void note_ending(const JobError& error);
   // Whether tensors may hold the remains of a failed collective, and the program does not know.
   bool has_unheard_failure() const { return alarm_->is_unheard(); }

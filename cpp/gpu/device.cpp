@@ -104,8 +104,12 @@ Mark Device::mark(cuda::Stream stream) {
   return mark;
 }
 
+// In the usual mode a query fails, and spoils the graph, while any thread of the program captures.
 bool Device::has_passed(const Mark& mark) const {
+  int mode = cuda::kCaptureModeRelaxed;
+  driver.swap_capture_mode(&mode);
   const int result = driver.query_event.unchecked(mark.get());
+  driver.swap_capture_mode(&mode);
   if (result != cuda::kSuccess && result != cuda::kNotReady) {
     cuda::throw_error(driver.query_event.symbol, result);
   }

@@ -29,6 +29,7 @@ constexpr unsigned kStreamPerThread = 2;  // a handle
 constexpr unsigned kEventDisableTiming = 2;
 constexpr unsigned kHostAllocDeviceMap = 2;
 constexpr int kNotCapturing = 0;
+constexpr int kCaptureModeRelaxed = 2;
 constexpr size_t kUuidBytes = 16;
 
 constexpr int kOldestDriver = 11080;  // the first that reads PTX 7.8
@@ -50,6 +51,7 @@ constexpr int kOldestDriver = 11080;  // the first that reads PTX 7.8
   X(destroy_stream, cuStreamDestroy_v2, Stream)                                                   \
   X(wait_for_event, cuStreamWaitEvent, Stream, Event, unsigned)                                   \
   X(is_capturing, cuStreamIsCapturing, Stream, int*)                                              \
+  X(swap_capture_mode, cuThreadExchangeStreamCaptureMode, int*)                                   \
   X(query_stream, cuStreamQuery, Stream)                                                          \
   X(create_event, cuEventCreate, Event*, unsigned)                                                \
   X(destroy_event, cuEventDestroy_v2, Event)                                                      \

@@ -69,8 +69,8 @@ bool Launcher::push(Work given) {
   work->pieces =
       work->collective ? circuit.lanes[0]->cut(*work->collective) : std::vector<Piece>(1);
   for (const Segment* segment : segments_of(*work)) {
-    work->follows_all |= outputs_.count(segment->out) > 0;
-    outputs_.insert(segment->out);
+    auto writer = std::exchange(last_writers_[segment->out], work->ends);
+    if (writer) work->follows.insert(std::move(writer));
   }
   Pieces due = work->resends;
   if (due.empty()) {
@@ -130,8 +130,8 @@ void Launcher::launch(const Step& step) {
   GpuLane& lane = *step.lane;
   Device& device = work.circuit.setting.device;
   const Device::Scope scope(device);
-  if (work.follows_all) {
-    for (const auto& [_, flights] : flights_) device.make_wait(lane.stream(), flights.back().end);
+  for (const auto& ends : work.follows) {
+    for (const auto& [_, end] : *ends) device.make_wait(lane.stream(), end);
   }
   if (work.collective) {
     const Compress compress = compression_for(step);
@@ -140,11 +140,11 @@ void Launcher::launch(const Step& step) {
   } else {
     lane.warm_up();
   }
-  const Mark end = work.ends[&lane] = device.mark(lane.stream());
+  const Mark end = (*work.ends)[&lane] = device.mark(lane.stream());
   flights_[&lane].push_back({step, work.circuit.launches++, end, Clock::now()});
   if (work.unlaunched == 0 || --work.unlaunched > 0) return;
   std::vector<Mark> ends;
-  for (const auto& [_, last] : work.ends) ends.push_back(last);
+  for (const auto& [_, last] : *work.ends) ends.push_back(last);
   work.launched(std::move(ends), work.is_final);
 }
 
@@ -228,7 +228,10 @@ void Launcher::land(const Flight& flight) {
 void Launcher::finish(Works::iterator work) {
   std::unique_lock lock(mutex_);
   if (--work->unfinished > 0) return;
-  for (const Segment* segment : segments_of(*work)) outputs_.erase(outputs_.find(segment->out));
+  for (const Segment* segment : segments_of(*work)) {
+    const auto writer = last_writers_.find(segment->out);
+    if (writer != last_writers_.end() && writer->second == work->ends) last_writers_.erase(writer);
+  }
   const auto done = std::move(work->done);
   Pieces overflowed = std::move(work->overflowed);
   works_.erase(work);

@@ -3,8 +3,9 @@
 #include <condition_variable>
 #include <deque>
 #include <list>
+#include <set>
 #include <thread>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "gpu/circuit.h"
 #include "support/timeline.h"
@@ -72,13 +73,15 @@ class Launcher {
   void abort_communicators();
 
  private:
+  using Ends = std::map<const GpuLane*, Mark>;  // of some work's launches so far
+
   struct Accepted : Work {
     std::vector<Piece> pieces;
     size_t unlaunched = 0;
     size_t unfinished = 0;
-    bool follows_all = false;  // it writes a tensor that earlier work, or itself, writes too
     bool is_final = true;
-    std::map<const GpuLane*, Mark> ends = {};
+    std::shared_ptr<Ends> ends = std::make_shared<Ends>();
+    std::set<std::shared_ptr<Ends>> follows = {};  // the last writers of its tensors, itself too
     Pieces overflowed = {};
   };
   using Works = std::list<Accepted>;
@@ -119,7 +122,7 @@ class Launcher {
   std::deque<Step> waiting_;
   std::multimap<uint32_t, std::shared_ptr<Circuit>> circuits_;
   std::list<Works::iterator> begun_;  // the work of each flight
-  std::unordered_multiset<const std::byte*> outputs_;
+  std::unordered_map<const std::byte*, std::shared_ptr<Ends>> last_writers_;
   uint64_t progress_ = 0;
   bool has_news_ = false;  // for the launching thread
   bool closed_ = false;

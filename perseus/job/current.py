@@ -42,6 +42,12 @@ def running() -> Job | None:
     return _job
 
 
+def confirm() -> None:
+    """Waits for the GPU's collectives that the host has run ahead of, and raises if one fails."""
+    if _job is not None:
+        _job.engine.confirm()
+
+
 def job() -> Job:
     if _job is None:
         # Libraries catch ValueError to learn that there is no job.

@@ -94,6 +94,20 @@ def test_an_overflow_on_tcp_is_sent_again(job_with):
     run_in_group(job_with(**ON_TCP), NCCL, check, PERSEUS_GLOO_NETWORK_INTERFACE="lo")
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("backend", [None, f"cpu:{NCCL}", "cpu:gloo,cuda:gloo"])
+def test_groups_with_no_backend_or_one_for_each_device(job_with, backend):
+    def program():
+        dist.new_group(backend=f"cpu:{NCCL}")
+        return PROGRAMS["plain"](), dist.get_backend()
+
+    job = job_with()
+    found = run_in_group(job, backend, program, PERSEUS_GPU_TRANSPORT="nccl")
+    for own, expected in zip(found, run_in_group(job, backend, program, **TURNED_OFF)):
+        torch.testing.assert_close(own[0], expected[0])
+        assert own[1] == expected[1]
+
+
 def served(program):
     """With whether Perseus has made rounds, and averaged on its own lanes."""
     with counting_rounds() as rounds, gpu.counting("avg_collectives") as risen:

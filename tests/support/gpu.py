@@ -121,6 +121,24 @@ def count(counter):
     return stand_in().stand_in_count(-1, counter.encode())
 
 
+@contextlib.contextmanager
+def _in_context(device):
+    driver, context = stand_in(), ctypes.c_void_p()
+    driver.cuInit(0)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    driver.cuCtxPushCurrent_v2(context)
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent_v2(None)
+        driver.cuDevicePrimaryCtxRelease_v2(device)
+
+
+def _finish(device):
+    with _in_context(device) as driver:
+        driver.cuStreamSynchronize(None)
+
+
 def _use_stand_in(device, options):
     stand_in().stand_in_reset()
     _patch(nccl, has_connected=False)  # unlike NCCL, the stand-in reads its variables each time
@@ -131,7 +149,7 @@ def _use_stand_in(device, options):
         current_stream=lambda device: 0,
         current_stream_for_later=lambda device: contextlib.nullcontext(),
         default_stream=lambda device: contextlib.nullcontext(),
-        finish=lambda device: None,
+        finish=_finish,
         as_device=lambda device: torch.device("cpu"),
         has_gpu=lambda: True,
     )
@@ -196,11 +214,9 @@ def register_gloo_as_nccl():
 @contextlib.contextmanager
 def other_stream(device):
     """Yields what makes a new stream the current one, and what tells whether it has to wait."""
-    driver, context, stream = stand_in(), ctypes.c_void_p(), ctypes.c_void_p()
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-    driver.cuCtxPushCurrent_v2(context)
-    driver.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
-    driver.cuCtxPopCurrent_v2(None)
+    stream = ctypes.c_void_p()
+    with _in_context(device) as driver:
+        driver.cuStreamCreateWithPriority(ctypes.byref(stream), 1, 0)
 
     def is_busy(after):
         time.sleep(after)
@@ -210,4 +226,3 @@ def other_stream(device):
         use = mock.patch.object(cuda, "current_stream", lambda _: stream.value)
         yield functools.partial(stack.enter_context, use), is_busy
     driver.cuStreamDestroy_v2(stream)
-    driver.cuDevicePrimaryCtxRelease_v2(device)

@@ -60,6 +60,7 @@ static_assert(cuda::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(cuda::kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(cuda::kHostAllocDeviceMap == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(cuda::kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
+static_assert(cuda::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(cuda::kUuidBytes == sizeof(CUuuid));
 
 static_assert(nccl::kSuccess == ncclSuccess && nccl::kInProgress == ncclInProgress);

@@ -77,6 +77,18 @@ TEST_F(RunningAhead, MoreTensorsThanTheTablesHold) {
   });
 }
 
+TEST_F(RunningAhead, TheProgramMayCaptureAGraphMeanwhile) {
+  Job job(gpu_plan({0, 0}, 1));
+  job.on_each_rank([&](int rank, Engine& engine) {
+    Caller caller(rank);
+    Floats values(3, 1);
+    caller.keep_busy(50ms);
+    const OperationPtr operation = engine.submit(bucket_of(caller, values));
+    stand_in_set(rank, "capturing", 1);
+    EXPECT_EQ(outcome(engine, operation), "done");
+  });
+}
+
 TEST_F(RunningAhead, NotPastAFlagThatTheHostHasToSee) {
   Job job(gpu_plan({0, 0}, 1));
   job.on_each_rank([&](int rank, Engine& engine) {

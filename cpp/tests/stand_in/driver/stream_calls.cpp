@@ -34,6 +34,8 @@ class Event {
   Point record_;
 };
 
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
 auto& created_streams() { return the<Handles<CUstream, CreatedStream>>(); }
 auto& created_events() { return the<Handles<CUevent, Event>>(); }
 
@@ -128,6 +130,13 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   });
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return driver_call(__func__, [&] {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+  });
+}
+
 CUresult cuStreamQuery(CUstream handle) {
   return driver_call(__func__, [&] {
     const StreamPtr stream = find_stream(handle);
@@ -180,6 +189,9 @@ CUresult cuEventRecord(CUevent event_handle, CUstream stream_handle) {
 CUresult cuEventQuery(CUevent handle) {
   return driver_call(__func__, [&] {
     const auto event = created_events().get(handle, "event");
+    require(
+        capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL || !option(event->device, Option::kCapturing),
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "another thread is capturing a graph");
     return query(event->device, event->record());
   });
 }

@@ -47,8 +47,7 @@ class State:
 
     def commit(self) -> None:
         """All ranks call this together. Once it has returned on any, all have saved."""
-        if job := current.running():  # the host may be ahead of a collective that will fail
-            job.engine.confirm()
+        current.confirm()
         self.save()
         if worker := elastic.worker():
             worker.commits += 1

@@ -45,8 +45,10 @@ def run_fn(func: _Function, reset: Callable[[], object]) -> _Function:
                     if worker:
                         worker.has_state = True
                     result = func(state, *args, **kwargs)
+                    current.confirm()
                     break
                 except HostsUpdatedInterrupt:
+                    current.confirm()
                     state.save()  # a worker may be lost in the middle of the next sync
             except HorovodInternalError as error:
                 if not _can_recover_from(error):
