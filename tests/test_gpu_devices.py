@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
@@ -399,6 +400,8 @@ def test_ddp(run, backend):
         torch.testing.assert_close(ddp.module.state_dict(), expected)
         for program in (ddp_programs.unused, ddp_programs.sparse, ddp_programs.join):
             program()
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        assert future.then(lambda done: is_on_gpu(done.value()[0] + 1)).wait()
 
     run(work, backend=backend)
 

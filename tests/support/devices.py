@@ -34,6 +34,8 @@ _FACTORIES = (
     "randperm", "scalar_tensor", "sparse_coo_tensor", "tensor", "zeros", "zeros_like",
 )  # fmt: skip
 _NEW = ("new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros")
+# Like torch's own code, these could not act on `is_cuda`, and so are told no.
+_NEED_CUDA = (cuda.__name__, "perseus.torch.ddp.backend.work")
 _HOST_ROUTINES = ("back_up", "checksum", "orthonormalize", "swap_memory")
 
 _TAKE_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
@@ -52,7 +54,8 @@ _violations, _read_lists = [], []
 def kept_apart():
     """Fails if host and device memory meet where CUDA would raise or crash, even if that is caught.
 
-    Tensors from before count as the GPU's. Threads that start inside are checked too.
+    Tensors from before count as the GPU's. Threads that start inside are checked too. It cannot go
+    with a default device or torch.compile, and a pickle brings every tensor back on the host.
     """
     shards._arrangement.cache_clear()  # it has host tensors from before
     try:
@@ -282,8 +285,7 @@ def _replacements():
     device_of, group = cuda.device_of, torch._C._group_tensors_by_device_and_dtype
 
     def is_cuda(self):
-        """Torch's own code, and the module that calls torch.cuda, could not act on a yes."""
-        return _caller().startswith("perseus") and _caller() != cuda.__name__ and on_gpu(self)
+        return _caller().startswith("perseus") and _caller() not in _NEED_CUDA and on_gpu(self)
 
     def on_gpu(self):
         return _device(self) == GPU
