@@ -83,7 +83,7 @@ def judge(pools, program):
     return "wrong" if fault else "refused" if refused else "right", fault
 
 
-def judge_all(pools, seeds):
+def judge_all(pools, seeds, **variables):
     """Returns how many programs got each verdict, and a report for each wrong one."""
     counts, reports, broken_jobs = collections.Counter(right=0, refused=0, wrong=0), [], 0
     for seed in sorted(seeds, key=lambda seed: seed % len(JOBS)):
@@ -91,6 +91,7 @@ def judge_all(pools, seeds):
             counts["not run"] += 1
             continue
         program = draw(seed)
+        program.variables = {**program.variables, **variables}
         try:
             verdict, fault = judge(pools, program)
         except pytest.fail.Exception as error:  # a rank has raised, hung or died
