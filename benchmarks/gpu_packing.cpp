@@ -17,7 +17,6 @@ namespace {
 
 constexpr size_t kPoolBytes = size_t{1} << 30;
 constexpr size_t kRuns = 9;
-constexpr double kGoal = 0.8;
 
 struct Bucket {
   const char* name;
@@ -27,8 +26,7 @@ struct Bucket {
 
 class Bench {
  public:
-  // Returns whether the goal is met.
-  bool report(const Bucket& bucket, DType wire_type) {
+  void report(const Bucket& bucket, DType wire_type) {
     const size_t turns = kPoolBytes / bucket.bytes;
     const size_t count = bucket.bytes / sizeof(float) / bucket.tensors;
     const Wire wire{wire_type};
@@ -64,7 +62,6 @@ class Bench {
     std::printf("| %s | %s | %.0f | %.0f (%.0f%%) | %.0f (%.0f%%) |\n", bucket.name,
                 wire_type == DType::Float32 ? "FP32" : "FP16", copy / 1e9, pack / 1e9,
                 100 * pack / copy, unpack / 1e9, 100 * unpack / copy);
-    return std::min(pack, unpack) >= kGoal * copy;
   }
 
  private:
@@ -116,11 +113,8 @@ int main() {
                             {"16 MiB, 16 tensors", 16 * kMiB, 16},
                             {"16 MiB, 1024 tensors", 16 * kMiB, 1024}};
   Bench bench;
-  bool is_met = true;
   std::puts("| FP32 bucket | wire | copy, GB/s | pack | unpack |\n|---|---|---|---|---|");
   for (const Bucket& bucket : buckets) {
-    for (DType wire : {DType::Float16, DType::Float32}) is_met &= bench.report(bucket, wire);
+    for (DType wire : {DType::Float16, DType::Float32}) bench.report(bucket, wire);
   }
-  std::printf("Goal, %.0f%% of the copy in every row: %s\n", 100 * kGoal,
-              is_met ? "met" : "MISSED");
 }

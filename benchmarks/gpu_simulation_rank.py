@@ -51,8 +51,6 @@ def start_job(link: Link) -> None:
     mock.patch.object(
         cuda, "device_of", lambda tensor: rank if tensor.dtype is torch.float32 else None
     ).start()
-    # In the tests the host does the default stream's work, and so has nothing to wait for.
-    mock.patch.object(cuda, "finish", lambda device: Device(device).synchronize()).start()
 
 
 def perseus_side(name: str) -> Side:

@@ -7,9 +7,7 @@ import signal
 import sys
 
 import pytest
-import torch
 
-from perseus.job.gpu import GpuSetup
 from support import gpu, launchers, warm
 from support.groups import HAS_BACKEND
 from support.hosts import Network
@@ -50,7 +48,7 @@ _SLOW_CASES = re.compile(
 
 collect_ignore = [] if gpu.IS_REAL else ["test_gpu_streams.py"]
 if gpu.IS_REAL or _IS_GPU_CHECK:  # which runs the same tests on the stand-in as on a GPU
-    collect_ignore += ["test_gpu_stand_in.py", "stand_in"]
+    collect_ignore.append("stand_in")
 # Horovod does not build on current torch, so only the oldest environment can have it.
 if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")):
     collect_ignore.append("test_against_horovod.py")
@@ -59,23 +57,6 @@ if not HAS_BACKEND:
 
 
 class _Pools(Pools):
-    def __getitem__(self, shape):
-        def prefer_the_stand_in():
-            """To the real NCCL, which a CUDA build of torch has loaded."""
-            prepare = GpuSetup.prepare_nccl
-
-            def prepare_nccl(setup):
-                library, *rest = prepare(setup)
-                is_on_it = gpu.stand_in.cache_info().currsize and not library
-                return str(gpu.STAND_IN / "libnccl.so.2") if is_on_it else library, *rest
-
-            GpuSetup.prepare_nccl = prepare_nccl
-
-        before, pool = self._pools.get(shape), super().__getitem__(shape)
-        if pool is not before and torch.version.cuda and not gpu.IS_REAL:
-            pool.run(prefer_the_stand_in)
-        return pool
-
     def launch(self, shape, command):
         if _IS_GPU_CHECK and shape == MPI_RANKS:
             return launchers.perseusrun(len(shape.host_of_rank), command)

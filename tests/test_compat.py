@@ -218,7 +218,10 @@ def test_the_inside_of_groups_and_of_ddp(pools):
         assert distributed.backends_of(group) == {"gloo"}
         assert distributed.store_of(group).add(f"rank {dist.get_rank()}", 2) == 2
         assert distributed.timeout_of(group, cpu) == datetime.timedelta(seconds=47)
-        assert distributed.count_nccl_calls() == []
+        assert distributed.backend_for(group, "cpu") == "gloo"
+        assert distributed.all_groups() == [group] and not distributed.may_have_connected(group)
+        dist.all_reduce(torch.ones(1))
+        assert distributed.may_have_connected(group)
         assert hasattr(group, "_get_sequence_number_for_group")
 
         ddp, sizes = nn.parallel.DistributedDataParallel(nn.Linear(300, 300)), []

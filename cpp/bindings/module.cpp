@@ -180,6 +180,7 @@ void define_engine(py::module_& module) {
       .def("record", [](std::shared_ptr<Rank> rank, int device,
                         uintptr_t stream) { return Event(std::move(rank), {device, {stream}}); })
       .def("launch_digest", [](Rank& rank) { return rank.engine().program_order().digest; })
+      .def("gpu_ticket_order", [](Rank& rank) { return rank.engine().gpu_ticket_order(); })
       .def("confirm", &Rank::confirm)
       .def("has_unheard_failure", &Rank::has_unheard_failure)
       .def("join", &Rank::join)

@@ -17,7 +17,7 @@ namespace {
 unsigned forks = 0;
 [[maybe_unused]] const int kCountsForks = pthread_atfork(nullptr, nullptr, [] { ++forks; });
 
-// While few orphans are in flight, each one that finishes is released at the next adoption.
+// While few orphans are in flight, each one that finishes is released at the next call.
 constexpr size_t kFewOrphans = 64;
 
 // For a waiting thread to notice a shutdown. One that runs a signal's handler may take longer.
@@ -87,6 +87,7 @@ Event::Event(std::shared_ptr<Rank> rank, GpuPlace place)
       marks_(rank_->engine().gpu().mark(place_)) {}
 
 void Event::order(const py::function& current_stream) const {
+  rank_->note_follower();
   const GpuPlace place{place_.device, {current_stream(place_.device).cast<uintptr_t>()}};
   if (place.streams == place_.streams) return;
   Gpu& gpu = rank_->engine().gpu();
@@ -143,6 +144,7 @@ void Handle::order(const py::function& current_stream, bool own_streams_too, boo
     if (!has_overflowed()) owners_ = py::object();
     return;
   }
+  rank_->note_follower();
   std::vector<GpuPlace> places = operation_->places;
   bool covers_own = true;
   for (GpuPlace& place : places) {
@@ -197,6 +199,7 @@ Rank::~Rank() {
 std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wait,
                                      Duration limit) {
   Engine& running = engine();
+  release_orphans();
   if (unseen_ && !request.is_gradient && unseen_->key == key_of(request)) {
     throw std::invalid_argument("the name '" + request.name +
                                 "' belongs to an operation that may still be in flight: wait for "
@@ -213,6 +216,7 @@ std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wa
 }
 
 std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners, Duration limit) {
+  release_orphans();
   WaitOptions options;
   options.limit = limit;
   OperationPtr operation = wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
@@ -234,6 +238,11 @@ void Rank::leave_after_exception() {
 
 void Rank::confirm() {
   wait({}, [](Engine& engine, const WaitOptions& options) { engine.confirm(options); });
+  release_orphans();
+}
+
+void Rank::note_follower() {
+  if (!is_helper) alarm_->note_thread();
 }
 
 void Rank::note_ending(const JobError& error) {
@@ -287,7 +296,7 @@ void Rank::remove_set(uint32_t id) {
 void Rank::stop(bool hears_signals) {
   Engine& running = engine();
   std::exception_ptr interruption;
-  alarm_->silence();  // an exception would cut the clean-up short
+  alarm_->silence();
   try {
     py::gil_scoped_release no_gil;
     running.shutdown(hears_signals ? raise_pending_signals : nullptr);
@@ -296,7 +305,7 @@ void Rank::stop(bool hears_signals) {
   }
   // A daemon thread that asked for the GIL while Python exits would abort the process.
   for (const auto limit = Clock::now() + kLongestWayOut;
-       waiting_count_ > own_waiting_count && Clock::now() < limit;) {
+       (waiting_count_ > own_waiting_count || alarm_->is_ringing()) && Clock::now() < limit;) {
     py::gil_scoped_release no_gil;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -315,17 +324,19 @@ Engine& Rank::engine() {
 }
 
 void Rank::adopt(OperationPtr operation, py::object owners) {
-  // Released last, as destructors of Python objects may come back here.
-  decltype(orphans_) finished;
-  if (orphans_.size() >= orphans_at_next_sweep_) {
-    const auto split = std::partition(orphans_.begin(), orphans_.end(), [](const auto& orphan) {
-      return !orphan.first->is_finished();
-    });
-    finished.assign(std::make_move_iterator(split), std::make_move_iterator(orphans_.end()));
-    orphans_.erase(split, orphans_.end());
-    orphans_at_next_sweep_ = orphans_.size() < kFewOrphans ? 0 : 2 * orphans_.size();
-  }
   orphans_.emplace_back(std::move(operation), std::move(owners));
+}
+
+void Rank::release_orphans() {
+  if (orphans_.empty() || calls_until_sweep_-- > 0) return;
+  const auto split = std::partition(orphans_.begin(), orphans_.end(), [](const auto& orphan) {
+    return !orphan.first->is_finished();
+  });
+  // Released last, as destructors of Python objects may come back here.
+  const decltype(orphans_) finished(std::make_move_iterator(split),
+                                    std::make_move_iterator(orphans_.end()));
+  orphans_.erase(split, orphans_.end());
+  calls_until_sweep_ = orphans_.size() / kFewOrphans;
 }
 
 bool Rank::is_forked() const { return forks != forks_at_start_; }

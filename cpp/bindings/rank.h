@@ -97,6 +97,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   // Why the job is over, if a caller has been told so.
   pybind11::bytes ending() const { return ending_.empty() ? alarm_->raised() : ending_; }
   void note_ending(const JobError& error);
+  // This thread has a stream wait for a collective, in place of itself.
+  void note_follower();
   // Whether tensors may hold the remains of a failed collective, and the program does not know.
   bool has_unheard_failure() const { return alarm_->is_unheard(); }
 
@@ -120,6 +122,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   class Waiting;
 
   void stop(bool hears_signals);
+  void release_orphans();
   bool is_forked() const;
 
   pybind11::object borrowed_;
@@ -131,7 +134,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::unique_ptr<Engine> engine_;
   const unsigned forks_at_start_;
   std::vector<std::pair<OperationPtr, pybind11::object>> orphans_;
-  size_t orphans_at_next_sweep_ = 0;
+  size_t calls_until_sweep_ = 0;
   int waiting_count_ = 0;
   Clock::time_point waiting_since_;
   Duration waited_{};

@@ -169,6 +169,11 @@ ProgramOrder Engine::program_order() {
   return gpu_scheduler_.program_order();
 }
 
+uint64_t Engine::gpu_ticket_order() {
+  Lock lock(mutex_);
+  return gpu_scheduler_.ticket_order();
+}
+
 int Engine::gpu_lanes(uint32_t set) {
   Lock lock(mutex_);
   return gpu_scheduler_.lanes_of(set);

@@ -51,6 +51,7 @@ class Engine {
   OperationPtr submit_in_order(Request request, WaitOptions options = {});
   OperationPtr resend(const Operation& overflowed, const WaitOptions& options = {});
   ProgramOrder program_order();
+  uint64_t gpu_ticket_order();
 
   // Each of `ranks` calls this, and they submit nothing to the set until all have.
   void add_set(uint32_t id, const std::vector<int>& ranks, SetWiring wiring);

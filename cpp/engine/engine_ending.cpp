@@ -16,12 +16,15 @@ void Engine::shutdown(const std::function<void()>& interrupt) {
   std::lock_guard one_at_a_time(shutdown_mutex_);
   Lock lock(mutex_);
   if (stopping_) return;
-  leave(false);
+  // A slower rank may have yet to launch what this one has put in program order.
+  const auto is_confirmed = [this] { return closed_ || gpu_scheduler_.unconfirmed().empty(); };
   const auto is_over = [this] {
     return closed_ && is_idle() && (all_drained_ || health_.failed());
   };
   std::exception_ptr interruption;
   try {
+    wait_until(lock, is_confirmed, interrupt);
+    leave(false);
     wait_until(lock, is_over, interrupt);
   } catch (const std::exception&) {
     interruption = std::current_exception();

@@ -64,6 +64,10 @@ void GpuScheduler::note_submitted(const OperationPtr& operation) {
     own_at_next_sweep_ = 2 * own_.size();
   }
   own_.push_back(operation);
+  if (operation->request.set == 0 && !operation->is_in_order) {
+    const uint64_t key = operation->ticket.key;
+    ticket_order_ += Hash(std::exchange(last_key_, key)).add(key).value();
+  }
   for (const GpuPlace& place : operation->places) {
     if (place.device == gpu_.home() || std::exchange(has_told_of_several_gpus_, true)) continue;
     engine_.post({Ticket::kSeveralGpus, 0, Ticket::kImmediate});

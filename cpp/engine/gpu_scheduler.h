@@ -55,6 +55,8 @@ class GpuScheduler {
   // For a request in program order. The set must have lanes, and no operation be unplaced.
   void launch_in_order(const OperationPtr& operation);
   const ProgramOrder& program_order() const { return program_order_; }
+  // Rises by the same amount on ranks that submit the same tickets to the whole job, in one order.
+  uint64_t ticket_order() const { return ticket_order_; }
 
   // The log must not be read meanwhile: a set-up could wait for a collective that a peer has not
   // come to yet.
@@ -114,6 +116,8 @@ class GpuScheduler {
   int set_ups_ = 0;
   size_t launched_ = 0;  // works that the launcher has
   ProgramOrder program_order_;
+  uint64_t ticket_order_ = 0;
+  uint64_t last_key_ = 0;
 
   Operations own_;  // submitted here; those that are over stay until the next sweep
   size_t own_at_next_sweep_ = 0;

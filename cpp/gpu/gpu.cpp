@@ -66,6 +66,8 @@ void Gpu::make_wait(const GpuPlace& place, const std::vector<Mark>& marks) {
   if (!device) return;
   const Device::Scope scope(*device);
   for (uintptr_t stream : place.streams) {
+    // CUDA refuses a wait for what is outside a capture, and torch has synchronized before one.
+    if (device->is_capturing(as_stream(stream))) continue;
     for (const Mark& mark : marks) device->make_wait(as_stream(stream), mark);
   }
 }

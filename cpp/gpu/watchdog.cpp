@@ -17,7 +17,8 @@ constexpr Duration kTimeToLeaveNccl = std::chrono::seconds(2);
 Watchdog::Watchdog(Launcher& launcher, Duration timeout, Duration abort_limit, const Health& health,
                    const GpuHooks& hooks)
     : launcher_(launcher),
-      timeout_(timeout),
+      tick_(std::min(kLongestTick, timeout / kFewestTicksInTimeout)),
+      ticks_in_timeout_(timeout / tick_),
       abort_limit_(abort_limit),
       health_(health),
       hooks_(hooks),
@@ -36,24 +37,27 @@ Watchdog::~Watchdog() {
   thread_.join();
 }
 
+// Work that has only just come or ended is what another rank may have been waiting for.
+Watchdog::Verdict Watchdog::verdict() {
+  const Launcher::Status now = launcher_.status();
+  std::lock_guard lock(mutex_);
+  const int64_t enough = now.has_work ? ticks_in_timeout_ - kTicksOfSlack : kTicksOfSlack;
+  if (now.progress != progress_ || quiet_ticks_ < enough) return {kActive};
+  return {now.has_work ? kStalled : kIdle, now.position};
+}
+
 // Time is counted in ticks, so that a job that is suspended and resumed as a whole carries on.
 void Watchdog::watch() {
-  const Duration tick = std::min(kLongestTick, timeout_ / kFewestTicksInTimeout);
-  const int64_t limit = timeout_ / tick;
-  int64_t quiet = 0;
-  for (uint64_t progress = 0;;) {
+  for (;;) {
     const uint32_t seen = bell_.peek();
     if (stopping_.load() || health_.failed()) return;
-    if (bell_.wait(seen, Duration::zero(), tick)) continue;
+    if (bell_.wait(seen, Duration::zero(), tick_)) continue;
     const Launcher::Status now = launcher_.status();
-    const bool is_active = std::exchange(progress, now.progress) != now.progress;
-    quiet = is_active || now.awaits_caller ? 0 : quiet + 1;
-    {
-      std::lock_guard lock(mutex_);
-      const bool is_overdue = quiet + kTicksOfSlack >= limit;
-      verdict_ = {!now.has_work ? kIdle : is_overdue ? kStalled : kActive, now.position};
-    }
-    if (now.has_work && quiet > 0 && quiet % limit == 0) hooks_.report_stall();
+    std::unique_lock lock(mutex_);
+    const bool is_active = std::exchange(progress_, now.progress) != now.progress;
+    const int64_t quiet = quiet_ticks_ = is_active || now.awaits_caller ? 0 : quiet_ticks_ + 1;
+    lock.unlock();
+    if (now.has_work && quiet > 0 && quiet % ticks_in_timeout_ == 0) hooks_.report_stall();
   }
 }
 

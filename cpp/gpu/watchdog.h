@@ -20,10 +20,7 @@ class Watchdog {
            const GpuHooks& hooks);
   ~Watchdog();
 
-  Verdict verdict() {
-    std::lock_guard lock(mutex_);
-    return verdict_;
-  }
+  Verdict verdict();
   void wake() { bell_.ring(); }
 
  private:
@@ -31,12 +28,14 @@ class Watchdog {
   void see_failure_through();
 
   Launcher& launcher_;
-  const Duration timeout_;
+  const Duration tick_;
+  const int64_t ticks_in_timeout_;
   const Duration abort_limit_;
   const Health& health_;
   const GpuHooks& hooks_;
   std::mutex mutex_;
-  Verdict verdict_{kActive};
+  uint64_t progress_ = 0;  // the launcher's, at the last tick
+  int64_t quiet_ticks_ = 0;
   std::atomic<bool> stopping_{false};
   Bell bell_;
   std::thread thread_;

@@ -10,13 +10,14 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import perseus.torch.horovod as hvd
 from perseus.torch.optim import ShardedOptimizer
+from support import gpu
 from support.groups import run_in_group
-from support.jobs import GPU_KINDS, THREE_RANKS
+from support.jobs import THREE_RANKS
 from support.reference import bits
 from support.training import OneProcess, loss_of, network, sgd, train
 
 FRONT_ENDS = ["DistributedOptimizer", "ShardedOptimizer", "DDP"]
-PLACES = {"host": {}, "GPU": GPU_KINDS["GPU, NCCL, 3 ranks, 12 lanes"][1]}
+PLACES = {"host": {}, "GPU": gpu.variables(seed=2, lazy=1)}
 
 
 def run(pools, function, mode=None, every=None, place="host"):

@@ -182,7 +182,8 @@ def test_a_graph_captures_the_groups_own_allreduce(job_with):
         train(ddp, range(2))
         gpu.set_stand_in(capturing=1)
         try:
-            with gpu.counting("collectives") as risen:
+            with gpu.counting("collectives") as risen, gpu.other_stream(hvd.rank()) as (use, _):
+                use()
                 result = train(ddp, range(2))
         finally:
             gpu.set_stand_in(capturing=0)

@@ -1,18 +1,22 @@
-"""What an exact, steady step costs, and what becomes of a failure that the host has run past."""
+"""What an exact, steady step costs, and what keeps its order while the host runs ahead."""
 
 import collections
 import contextlib
-import functools
+import ctypes
 import json
+import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import perseus.torch.horovod as hvd
 from perseus.job import current
+from perseus.torch import cuda
 from perseus.torch.ddp import groups
 from perseus.torch.optim import ShardedOptimizer
 from support import gpu
@@ -174,34 +178,71 @@ def test_a_step_on_another_stream_follows_the_round(pools):
     fresh_job(pools).run(check)
 
 
-def run_past_a_failure(then):
-    """Rank 1's last step fails on the GPU, after both hosts have gone on."""
-    model = network()
-    optimizer = OneOfTheRanks().wrap(sgd(model), model)
-    state = hvd.elastic.TorchState(model, optimizer, step=0)
-    train(OneOfTheRanks(), model, optimizer)
-    state.commit()
-    committed = [each.detach().clone() for each in model.parameters()]
-    with pytest.raises(hvd.HorovodInternalError, match=r"rank 1 .*failed: NCCL error"):
+@pytest.mark.skipif(not HAS_BACKEND, reason="it needs a newer torch")
+def test_that_a_futures_stream_waits_does_not_let_a_later_collective_overtake(pools):
+    def check():
+        tensor, own_thread = torch.ones(8), threading.current_thread()
+        dist.all_reduce(torch.ones(1))
+        with gpu.other_stream(hvd.rank()) as (use, _):
+            use()
+            side = cuda.current_stream(hvd.rank())
+            with mock.patch.object(
+                cuda, "current_stream", lambda _: side * (threading.current_thread() != own_thread)
+            ):
+                gpu.stand_in().stand_in_compute(hvd.rank(), None, ctypes.c_long(300_000_000))
+                future = dist.all_reduce(tensor, async_op=True).get_future()
+                while not future.done():
+                    time.sleep(0.001)
+                dist.reduce(tensor, 0, async_op=True).wait()
+                dist.barrier()
+        return tensor.tolist()
+
+    assert run_in_group(fresh_job(pools), "perseus", check) == [[4] * 8, [2] * 8]
+
+
+def test_a_dropped_operations_tensor_is_freed_by_a_later_call(pools):
+    def check():
+        hvd.allreduce(torch.ones(1))
+        tensor = torch.ones(8)
+        memory = StorageWeakRef(tensor.untyped_storage())
         with gpu.held():
-            gpu.set_stand_in(timed=1, fail_collective=hvd.rank())
-            train(OneOfTheRanks(), model, optimizer, [4])
-            hvd.barrier()
-        then(state)
-    state.restore()
-    assert all(map(torch.equal, model.parameters(), committed))
+            hvd.allreduce_async_(tensor)
+            del tensor
+            assert not memory.expired()
+        for _ in range(2):
+            hvd.allreduce(torch.ones(1))
+        assert memory.expired()
+
+    fresh_job(pools).run(check)
 
 
-def stay_outside_perseus(_):
-    """As in `loss.item()` or `torch.save`."""
-    for _ in range(2000):
-        time.sleep(0.01)
+def feed_two_optimizers(step, model, optimizers):
+    """Only rank 0 uses the last layer, whose optimizer learns first."""
+    loss_of(model[:-2] if hvd.rank() else model, step)(hvd.rank()).backward()
+    for optimizer in optimizers:
+        optimizer.step()
 
 
-@pytest.mark.parametrize(
-    "then",
-    [stay_outside_perseus, lambda state: state.commit(), lambda _: hvd.shutdown()],
-    ids=["elsewhere", "commit", "shutdown"],
-)
-def test_a_failure_that_the_host_has_run_past_is_raised_before_anything_is_saved(pools, then):
-    fresh_job(pools).run(functools.partial(run_past_a_failure, then))
+def sum_on_either_side_of_backward(step, model, optimizers):
+    loss, start = loss_of(model, step)(hvd.rank()), hvd.allreduce_async
+    handle = None if hvd.rank() else start(loss.detach(), name="loss")
+    loss.backward()
+    handle = handle or start(loss.detach(), name="loss")
+    for optimizer in optimizers:
+        optimizer.step()
+    hvd.synchronize(handle)
+
+
+@pytest.mark.parametrize("take_step", [feed_two_optimizers, sum_on_either_side_of_backward])
+def test_a_replay_keeps_its_tickets_where_the_ranks_differ_in_order(pools, take_step):
+    def program():
+        model = network(depth=3)
+        parts = model[2:], model[:2]
+        optimizers = [hvd.DistributedOptimizer(sgd(x), x.named_parameters()) for x in parts]
+        for step in range(8):
+            model.zero_grad()
+            take_step(step, model, optimizers)
+        return model.state_dict()
+
+    found = fresh_job(pools, PERSEUS_OFFLINE_NEG="1").run(program)
+    torch.testing.assert_close(found, pools[TWO_RANKS].configure().run(program))

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import json
 import os
+import sys
 import time
 from unittest import mock
 
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from perseus.job import nccl
+from perseus.job.gpu import GpuSetup
 from perseus.job.inside_host import HostLinks
 from perseus.torch import cuda
 from support.processes import ROOT
@@ -97,7 +99,12 @@ def _use_real_gpu(device, size):
     torch.backends.cudnn.allow_tf32 = False
     _changes.enter_context(torch.device("cuda"))
     from_numpy, numpy = torch.from_numpy, torch.Tensor.numpy
-    _patch(torch, from_numpy=lambda array: from_numpy(array).cuda())
+
+    def from_numpy_for_tests(array):
+        is_for_perseus = sys._getframe(1).f_globals["__name__"].startswith("perseus.")
+        return from_numpy(array) if is_for_perseus else from_numpy(array).cuda()
+
+    _patch(torch, from_numpy=from_numpy_for_tests)
     _patch(torch.Tensor, numpy=lambda tensor: numpy(tensor.cpu()))
 
 
@@ -143,6 +150,14 @@ def _use_stand_in(device, options):
     stand_in().stand_in_reset()
     _patch(nccl, has_connected=False)  # unlike NCCL, the stand-in reads its variables each time
     set_stand_in(foreign_memory=1, **options)
+    prepare_nccl = GpuSetup.prepare_nccl
+
+    def prefer_the_stand_in(setup):
+        """To the real NCCL, which a CUDA build of torch has loaded."""
+        library, *rest = prepare_nccl(setup)
+        return library or str(STAND_IN / "libnccl.so.2"), *rest
+
+    _patch(GpuSetup, prepare_nccl=prefer_the_stand_in)
     _patch(
         cuda,
         device_of=lambda tensor: None if tensor.dtype in _host_types else device,

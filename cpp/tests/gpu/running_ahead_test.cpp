@@ -85,6 +85,7 @@ TEST_F(RunningAhead, TheProgramMayCaptureAGraphMeanwhile) {
     caller.keep_busy(50ms);
     const OperationPtr operation = engine.submit(bucket_of(caller, values));
     stand_in_set(rank, "capturing", 1);
+    order_after(engine, operation, caller);
     EXPECT_EQ(outcome(engine, operation), "done");
   });
 }
@@ -210,6 +211,32 @@ TEST_F(InProgramOrder, AHangIsReportedThoughOneRankHasGoneFurther) {
     const OperationPtr first = engine.submit_in_order(bucket_of(caller, values_));
     if (rank == 0) engine.submit_in_order(bucket_of(caller, values_));
     EXPECT_TRUE(contains(outcome(engine, first), "NCCL has made no progress"));
+  });
+}
+
+TEST_F(InProgramOrder, ARankThatHasComeSinceItsWatchdogsLastTickIsNoStall) {
+  on_each_rank([&](int rank, Engine& engine, Caller& caller) {
+    Floats values(3, 1);
+    if (rank == 2) {
+      std::this_thread::sleep_for(500ms);
+      caller.keep_busy(1s);
+    }
+    const OperationPtr operation = engine.submit_in_order(bucket_of(caller, values));
+    for (; rank == 2 && !operation->is_finished(); std::this_thread::sleep_for(5ms)) {
+      engine.gpu().notice_failure();  // puts the tick off
+    }
+    EXPECT_EQ(outcome(engine, operation), "done");
+  });
+}
+
+TEST_F(InProgramOrder, ARankThatHasRunAheadToItsShutdownWaitsForASlowOne) {
+  on_each_rank([&](int rank, Engine& engine, Caller& caller) {
+    Floats values(3, 1);
+    if (rank == 2) std::this_thread::sleep_for(200ms);
+    const OperationPtr operation = engine.submit_in_order(bucket_of(caller, values));
+    order_after(engine, operation, caller);
+    engine.shutdown();
+    EXPECT_EQ(outcome(engine, operation), "done");
   });
 }
 

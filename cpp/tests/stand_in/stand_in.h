@@ -39,8 +39,8 @@ void stand_in_reset(void);
 //   hold_ms            N: work enqueued from now on runs only once the host waits for it, whatever
 //                      peers need. A synchronization is such a wait, and so are queries of one
 //                      point that have gone on for N ms. 0 releases everything.
-//   capturing          1: cuStreamIsCapturing says that a capture is active, and a thread in the
-//                      global capture mode must not query an event
+//   capturing          1: streams of the default priority are capturing, and must not wait for an
+//                      event; a thread in the global capture mode must not query one
 //   nonblocking        1: new communicators behave as with NCCL_COMM_BLOCKING=0
 //   fail_collective    N: the Nth collective from now never ends, and reports ncclRemoteError
 //   hang_collective    N: the same, with no error

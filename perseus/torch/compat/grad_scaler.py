@@ -16,13 +16,15 @@ def patch(
     scale: Callable[[Any, Callable[[], Any]], Any],
     check: Callable[[Any, Any], None],
     unscaling: Callable[[Any], contextlib.AbstractContextManager[None]],
+    looking: Callable[[Any], contextlib.AbstractContextManager[object]],
 ) -> None:
     """`scale(scaler, original)` takes the place of that method. `check(scaler, optimizer)` runs
     once in a step, before the scaler looks for an overflow; `unscaling(optimizer)` is around
-    `unscale_`.
+    `unscale_`, and `looking(optimizer)` around a search for an overflow that changes no value.
     """
     kind: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     own_scale, own_unscale, own_step = kind.scale, kind.unscale_, kind.step
+    own_look = kind._check_inf_per_device
 
     def check_once(scaler: Any, optimizer: Any) -> None:
         state = scaler._per_optimizer_states[id(optimizer)]  # which `update()` renews
@@ -47,7 +49,13 @@ def patch(
             check_once(self, optimizer)
         return own_step(self, optimizer, *args, **kwargs)
 
+    @functools.wraps(own_look)
+    def watched_look(self: Any, optimizer: Any) -> Any:
+        with looking(optimizer):
+            return own_look(self, optimizer)
+
     kind.scale, kind.unscale_, kind.step = watched_scale, watched_unscale, watched_step
+    kind._check_inf_per_device = watched_look
 
 
 @contextlib.contextmanager

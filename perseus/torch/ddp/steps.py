@@ -164,7 +164,7 @@ class Steps:
             # Or else the weights may not be final yet, and are compared in the next pass.
             is_final = not _stepping and parameter_ids.issuperset(self.reducer.watched)
             with self.reducer.exclusive():
-                is_skipped = extensions.is_skipped(optimizer)
+                is_skipped = self.reducer.minds_skips and extensions.is_skipped(optimizer)
                 self._end_step(is_skipped, is_final and not self._is_under_join)
 
     def _end_step(self, is_skipped: bool, may_communicate: bool = False) -> None:

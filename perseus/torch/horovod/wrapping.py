@@ -24,7 +24,7 @@ from perseus.torch.optim.substitution import Substitution
 from perseus.torch.reducer import policy
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.label import Label
-from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.reducer import Reducer, State
 from perseus.torch.reducer.replicas import OptimizerState
 from perseus.torch.reducer.stragglers import Stopwatch
 from perseus.torch.reducer.tracker import Tracker
@@ -147,6 +147,11 @@ class Wrapping(OptimizerExtension):
             yield
             self.reducer.note_unscaled()
 
+    def looking(self) -> contextlib.AbstractContextManager[object]:
+        """Or it would pass for an edit, and cost two checksums."""
+        is_final = self.reducer.state is State.REDUCED
+        return self.reducer.exclusive() if is_final else contextlib.nullcontext()
+
     def step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         job, reducer, plain = current.running(), self.reducer, self.plain
         fused_step.choose(plain, bool(job and job.settings.fused_optimizer))
@@ -163,7 +168,7 @@ class Wrapping(OptimizerExtension):
             else:
                 result = self._update(closure, args, kwargs)
         with reducer.exclusive():
-            is_skipped = not is_local and extensions.is_skipped(plain)
+            is_skipped = not is_local and reducer.minds_skips and extensions.is_skipped(plain)
             for extension in extensions.of(plain):
                 extension.after_step()
             reducer.after_step(is_skipped)

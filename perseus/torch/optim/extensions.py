@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import itertools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
 import torch
@@ -37,6 +37,10 @@ class OptimizerExtension:
 
     def unscaling(self) -> contextlib.AbstractContextManager[None]:
         """Around the division of the gradients by the loss scale."""
+        return contextlib.nullcontext()
+
+    def looking(self) -> contextlib.AbstractContextManager[object]:
+        """Around a search of the gradients for an overflow."""
         return contextlib.nullcontext()
 
     def skips_update(self) -> bool:
@@ -113,12 +117,19 @@ class Extensions:
         for extension in self:
             extension.before_inspection(scaler)
 
-    @contextlib.contextmanager
-    def unscaling(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for extension in self:
-                stack.enter_context(extension.unscaling())
-            yield
+    def unscaling(self) -> contextlib.AbstractContextManager[None]:
+        return _all_of(extension.unscaling() for extension in self)
+
+    def looking(self) -> contextlib.AbstractContextManager[None]:
+        return _all_of(extension.looking() for extension in self)
+
+
+@contextlib.contextmanager
+def _all_of(contexts: Iterable[contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for context in contexts:
+            stack.enter_context(context)
+        yield
 
 
 def of(optimizer: Any) -> Extensions:

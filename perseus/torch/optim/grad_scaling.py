@@ -22,6 +22,7 @@ def install() -> None:
         _scale,
         lambda scaler, optimizer: extensions.of(optimizer).before_inspection(scaler),
         lambda optimizer: extensions.of(optimizer).unscaling(),
+        lambda optimizer: extensions.of(optimizer).looking(),
     )
 
 

@@ -323,6 +323,11 @@ class Reducer:
         if self.config.shards:  # whose gathering would hide a difference
             self.replicas.after_step(self.rounds.policy, self.gradients)
 
+    @property
+    def minds_skips(self) -> bool:
+        """Whether `after_step` needs to know of one. On a GPU, finding out makes the host wait."""
+        return bool(self.rounds and self.rounds.context.job.settings.checks_finite)
+
     def after_step(self, is_skipped: bool, may_communicate: bool = True) -> None:
         """A step whose gradients were not finite leaves no trace, unless it changed the weights."""
         self._cancel()

@@ -34,14 +34,18 @@ class Replay:
         self.steps = 0
         self._context, self._buckets, self._planned = context, buckets, planned
         self._own = self._next_own = self._pooled = b""  # used maps
-        self._equal_rounds = 0
+        self._equal_rounds = self._ordered_rounds = 0
+        self._gpu_order = context.job.engine.gpu_ticket_order()
         self._put_in_order: list[Bucket] = []
+
+    def take_gpu_order(self) -> int:
+        """A digest of this rank's operations on GPUs since its last vote, in their order."""
+        before, self._gpu_order = self._gpu_order, self._context.job.engine.gpu_ticket_order()
+        return (self._gpu_order - before) % 2**64
 
     def sign(self, used: bytes, flags: set[Flag], misfits: Sequence[Gradient]) -> int:
         """Returns this rank's mark."""
         self._next_own = used
-        if self._own != self._pooled:
-            flags.add(Flag.LACKS_SOME)
         if self.is_on and Flag.NEEDS_PLAN in flags:
             new = repr(misfits[0].name) if misfits else "a parameter"
             self.depart(f"{new} has a new gradient, or one of another type, shape or device")
@@ -53,6 +57,8 @@ class Replay:
 
     def count(self, vote: Vote) -> None:
         comm, marks = self._context.comm, vote.marks
+        is_ordered = vote.agrees_on(Number.GPU_ORDER)
+        self._ordered_rounds = self._ordered_rounds + any(vote.used) if is_ordered else 0
         if self.is_on:
             for rank, mark in zip(comm.ranks, marks):
                 if mark != marks[comm.index] or not vote.agrees_on(Number.POSITION):
@@ -87,8 +93,8 @@ class Replay:
             for bucket in self._buckets:
                 if bucket.algorithm.gpu is None:
                     bucket.algorithm.channel = comms.replay_channel
-            # NCCL has one order for all operations, so no rank may send a bucket later than others.
-            for bucket in self._buckets if Flag.LACKS_SOME not in vote else ():
+            # NCCL needs one order for all operations, which the ranks must have kept for a step.
+            for bucket in self._buckets if self._ordered_rounds > 1 else ():
                 if bucket.members[0].is_on_first_gpus and not bucket.algorithm.is_in_order:
                     bucket.algorithm.is_in_order = True
                     self._put_in_order.append(bucket)

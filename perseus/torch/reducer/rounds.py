@@ -156,6 +156,8 @@ class Rounds:
         if not any(rivals):
             flags.add(Flag.HAS_NO_RIVAL)
         mark, numbers = self._label.proposed_number if self._label else mark, (*numbers, *rivals)
+        if context.job.settings.replays:
+            numbers = *numbers, self.replay.take_gpu_order() if self.replay else 0
         return Vote(context.comm, f"{context.label}.vote", flags, numbers, mark, bytes(used))
 
     def _call_up_unused(self, gradients: Sequence[Gradient], is_at_step: bool) -> None:

@@ -32,17 +32,17 @@ class Flag(enum.IntEnum):
     HAS_NO_RIVAL = enum.auto()  # see Label
     HAS_NO_HOLDER = enum.auto()  # see Sharing, as for the next
     HOLDER_IS_BUSY = enum.auto()
-    LACKS_SOME = enum.auto()  # of the gradients that other ranks had in the last round
 
 
 class Number(enum.IntEnum):
-    """What a round's vote compares. History has the first three, and Label the others."""
+    """What a round's vote compares. History has the first three, and Label the next two."""
 
     POSITION = 0
     BASIS = 1
     EDIT = 2
     YOUNGER_RIVALS = 3
     OLDER_RIVALS = 4
+    GPU_ORDER = 5  # of a Replay
 
 
 _REDUCTION = ReduceOptions(ReduceOp.MAX, is_gradient=True).for_type(torch.uint8).core

@@ -6,10 +6,13 @@ namespace stand_in {
 namespace {
 
 struct CreatedStream {
-  CreatedStream(int device, bool blocking)
-      : stream(open_stream(device, blocking)), alive(device, Counter::kStreams) {}
+  CreatedStream(int device, bool blocking, int priority)
+      : stream(open_stream(device, blocking)),
+        priority(priority),
+        alive(device, Counter::kStreams) {}
 
   const StreamPtr stream;
+  const int priority;
   const Alive alive;
 };
 
@@ -61,6 +64,12 @@ bool is_played_by_host(const StreamPtr& stream) {
          !is_timed(device) && stream == default_stream(device);
 }
 
+bool is_capturing(CUstream handle) {
+  const bool is_urgent =
+      handle && handle != CU_STREAM_LEGACY && created_streams().get(handle, "stream")->priority < 0;
+  return !is_urgent && option(device_of(find_stream(handle)), Option::kCapturing);
+}
+
 Work waiting_for(Point point) {
   Work work;
   work.after_end_of.push_back(std::move(point));
@@ -94,11 +103,12 @@ CUresult launch(const StreamPtr& stream, Timing timing, std::function<void()> ru
 
 extern "C" {
 
-CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int /*priority*/) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   return driver_call(__func__, [&] {
     require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "unknown flags");
     const bool blocking = flags == CU_STREAM_DEFAULT;
-    *stream = created_streams().add(std::make_shared<CreatedStream>(require_context(), blocking));
+    *stream = created_streams().add(
+        std::make_shared<CreatedStream>(require_context(), blocking, priority));
     return CUDA_SUCCESS;
   });
 }
@@ -114,6 +124,8 @@ CUresult cuStreamDestroy(CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
   return driver_call(__func__, [&] {
     require(flags == CU_EVENT_WAIT_DEFAULT, CUDA_ERROR_INVALID_VALUE, "flags need a capture");
+    require(!is_capturing(handle), CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+            "the event was recorded outside the capture");
     const Point record = created_events().get(event, "event")->record();
     const StreamPtr stream = find_stream_in_context(handle);
     const Point wait = enqueue(stream, waiting_for(record));
@@ -124,8 +136,8 @@ CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned flags) {
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return driver_call(__func__, [&] {
-    const bool capturing = option(device_of(find_stream(stream)), Option::kCapturing);
-    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    *status =
+        is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
   });
 }

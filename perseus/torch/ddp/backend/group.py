@@ -77,7 +77,8 @@ class Group(_Base):  # type: ignore[misc]
         lineage = (callback if callback and is_in_callback else self._lineage).child()
         name, handle = lineage.name if is_in_callback else None, None
         try:
-            blocks = waits and all(cuda.device_of(each) is None for each in (*outputs, *inputs))
+            gpus = {gpu for gpu in map(cuda.device_of, (*outputs, *inputs)) if gpu is not None}
+            blocks = waits and not gpus
             spans = [] if waits else spans_of(outputs, inputs)
             self._in_flight.settle_all() if waits else self._in_flight.make_way_for(spans)
             if len(starts) == 1 and name is None:
@@ -94,7 +95,7 @@ class Group(_Base):  # type: ignore[misc]
                 blocks,
             )
         work = self._work(handle, outputs, lineage)
-        work.wait() if waits else self._in_flight.add(work, spans)
+        work.wait() if waits else self._in_flight.add(work, spans, gpus)
         return work
 
     def _work(

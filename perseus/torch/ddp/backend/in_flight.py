@@ -5,6 +5,7 @@ Lanes run them side by side, but a program written for NCCL may count on their o
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from perseus.torch import cuda
 from perseus.torch.ddp.backend.work import Work
 
 
@@ -42,14 +44,21 @@ class InFlight:
         self._by_storage: dict[int, set[Work]] = {}
         self._lock = threading.Lock()
 
-    def add(self, work: Work, spans: list[Span]) -> None:
+    def add(self, work: Work, spans: list[Span], gpus: Iterable[int]) -> None:
         with self._lock:
             self._spans[work] = spans
             for span in spans:
                 self._by_storage.setdefault(span.storage, set()).add(work)
-        work.on_end = self._remove
+        streams = {gpu: cuda.current_stream(gpu) for gpu in gpus}
+        work.on_settled = functools.partial(self._note_settled, streams)
+
+    def _note_settled(self, streams: dict[int, int], work: Work) -> None:
+        """That another stream waits, such as a future's, does nothing for the caller's."""
+        if all(cuda.current_stream(gpu) == stream for gpu, stream in streams.items()):
+            self._remove(work)
 
     def _remove(self, work: Work) -> None:
+        work.on_settled = None
         with self._lock:
             for storage in {span.storage for span in self._spans.pop(work, ())}:
                 self._by_storage[storage].remove(work)
@@ -63,16 +72,20 @@ class InFlight:
     def settle_all(self) -> None:
         for work in self.works() if self._spans else ():
             work.settle()
+        self._drop_completed()
 
     def make_way_for(self, spans: list[Span]) -> None:
-        while (oldest := self._oldest()) and oldest.is_completed():
-            self._remove(oldest)
+        self._drop_completed()
         for span in spans if self._spans else ():
             with self._lock:
                 neighbours = self._by_storage.get(span.storage, ())
                 rivals = [w for w in neighbours if any(map(span.conflicts_with, self._spans[w]))]
             for work in rivals:
                 work.settle()
+
+    def _drop_completed(self) -> None:
+        while self._spans and (oldest := self._oldest()) and oldest.is_completed():
+            self._remove(oldest)
 
     def _oldest(self) -> Work | None:
         with self._lock:

@@ -50,7 +50,7 @@ class Work(distributed.Work):  # type: ignore[misc]
         self._future: Future | None = None
         self._helper: threading.Thread | None = None
         self._lock = threading.RLock()
-        self.on_end: Callable[[Work], None] | None = None
+        self.on_settled: Callable[[Work], None] | None = None
 
     def settle(self) -> None:
         """Waits, or has the current stream wait, and keeps an error for whoever asks."""
@@ -61,9 +61,8 @@ class Work(distributed.Work):  # type: ignore[misc]
                 self._value = self._pending.result_in_stream()
             except HorovodInternalError as error:
                 self._error, self._pending = error, None
-            on_end, self.on_end = self.on_end, None
-        if on_end:
-            on_end(self)
+        if on_settled := self.on_settled:
+            on_settled(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout and not poll(self.is_completed, timeout.total_seconds()):

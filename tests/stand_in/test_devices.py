@@ -24,8 +24,8 @@ from support.jobs import TWO_RANKS
 from support.reference import values
 from support.training import OneOfTheRanks, OneProcess, loss_of, network, sgd, train
 
-# On a real GPU, CUDA itself objects. An old torch has no fused update or GradScaler for the CPU.
-__test__ = HAS_BACKEND and not gpu.IS_REAL
+# An old torch has no fused update or GradScaler for the CPU.
+__test__ = HAS_BACKEND
 pytestmark = pytest.mark.gpu
 
 STEADY = {**EXACT, "HOROVOD_AUTOTUNE": "0"}
@@ -89,7 +89,7 @@ MISTAKES = {
     "indices on the GPU": (lambda: on_host(2)[torch.arange(2)], "index has"),
     "sparse": (lambda: on_host(2) + torch.ones(2).to_sparse(), "add has"),
     "lists": (lambda: torch._foreach_add_([torch.ones(2)], [on_host(2)]), "_foreach_add_ has"),
-    "in a hook": (in_a_hook, "test_gpu_devices.py:.*add has"),
+    "in a hook": (in_a_hook, "test_devices.py:.*add has"),
     "on a thread": (on_a_thread, "add has"),
     "in inference mode": (in_inference_mode, "matmul has"),
     "numpy": (lambda: objects._unpickle(torch.ones(2)), "ops/objects.py:.*numpy"),
@@ -127,7 +127,7 @@ def test_each_kind_of_read_is_found(run):
             lambda: cuda.finish(0),
         ):
             for mode in (contextlib.nullcontext, torch.inference_mode):
-                line = f"test_gpu_devices.py:{read.__code__.co_firstlineno}: "
+                line = f"test_devices.py:{read.__code__.co_firstlineno}: "
                 with pytest.raises(AssertionError, match=line), devices.no_reads(), mode():
                     read()
         with pytest.raises(AssertionError, match=r"perseus/torch/ops/rows\.py"), devices.no_reads():
@@ -560,6 +560,22 @@ def test_an_overflow_is_skipped_without_a_read(run, wrap):
     run(work)
 
 
+@pytest.mark.parametrize("wrap", [distributed, Ddp])
+def test_a_grad_scaler_and_a_fused_update_read_nothing(run, wrap):
+    def with_scaler():
+        scaler = torch.amp.GradScaler("cpu", 128)
+
+        def step(optimizer, model, loss):
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        with mock.patch.object(grad_scaling, "_is_followed", False):  # by jobs with residuals
+            return steady_reads(functools.partial(adam, fused=True), wrap, step)
+
+    assert run(with_scaler, backend="gloo" if wrap is Ddp else None) == [[], []]
+
+
 def test_a_dynamic_scale_is_read_once(run):
     def with_scaler():
         scaler = torch.amp.GradScaler("cpu", 128)
@@ -570,8 +586,7 @@ def test_a_dynamic_scale_is_read_once(run):
             scaler.update()
 
         with mock.patch.object(grad_scaling, "_is_followed", False):  # by jobs with residuals
-            found = steady_reads(o2(adam), step=step)
-        return [each for each in found if "checksum" not in each]  # its look at `.grad` costs two
+            return steady_reads(o2(adam), step=step)
 
     for found in (*run(steady_reads, o2(adam), distributed, step_scaled), *run(with_scaler)):
         assert len(found) == 1, found
