@@ -217,11 +217,12 @@ TEST_F(InProgramOrder, AHangIsReportedThoughOneRankHasGoneFurther) {
 TEST_F(InProgramOrder, ARankThatHasComeSinceItsWatchdogsLastTickIsNoStall) {
   on_each_rank([&](int rank, Engine& engine, Caller& caller) {
     Floats values(3, 1);
+    const Request request = bucket_of(caller, values);
     if (rank == 2) {
       std::this_thread::sleep_for(500ms);
       caller.keep_busy(1s);
     }
-    const OperationPtr operation = engine.submit_in_order(bucket_of(caller, values));
+    const OperationPtr operation = engine.submit_in_order(request);
     for (; rank == 2 && !operation->is_finished(); std::this_thread::sleep_for(5ms)) {
       engine.gpu().notice_failure();  // puts the tick off
     }
