@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
+from perseus.job import current
 from support import gpu
 from support.jobs import TWO_RANKS
 from support.training import OneOfTheRanks, network, sgd, train
@@ -53,9 +54,9 @@ def run_past_a_failure(then):
     return [entry.name for entry in caught.traceback]
 
 
-def stay_elsewhere(_=None, seconds=20):
+def stay_elsewhere(_=None):
     """As in `loss.item()` or `torch.save`."""
-    for _ in range(100 * seconds):
+    for _ in range(2000):
         time.sleep(0.01)
 
 
@@ -85,18 +86,22 @@ def test_it_is_raised_in_the_thread_that_trains(job):
 
 
 class Slow:
-    """Its methods outlast the alarm's first try."""
+    """Its methods outlast the alarm's first try, in frames of their own."""
 
     def __init__(self):
-        self.lock = threading.Lock()
+        self.lock, self.fault = threading.Lock(), current.job().engine.fault
 
     def __float__(self):
-        stay_elsewhere(seconds=1)
+        while not self.fault():
+            time.sleep(0.01)
+        time.sleep(0.1)
         return 1.0
 
     def __enter__(self):
         self.lock.acquire()
-        time.sleep(1)
+        while not self.fault():
+            time.sleep(0.01)
+        time.sleep(0.1)
 
     def __exit__(self, *_):
         self.lock.release()

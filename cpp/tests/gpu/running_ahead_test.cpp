@@ -227,6 +227,8 @@ TEST_F(InProgramOrder, ARankThatHasComeSinceItsWatchdogsLastTickIsNoStall) {
       engine.gpu().notice_failure();  // puts the tick off
     }
     EXPECT_EQ(outcome(engine, operation), "done");
+    engine.shutdown();
+    EXPECT_EQ(engine.fault(), "");
   });
 }
 
