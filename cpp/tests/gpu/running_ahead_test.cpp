@@ -228,7 +228,7 @@ TEST_F(InProgramOrder, ARankThatHasComeSinceItsWatchdogsLastTickIsNoStall) {
     }
     EXPECT_EQ(outcome(engine, operation), "done");
     engine.shutdown();
-    EXPECT_EQ(engine.fault(), "");
+    EXPECT_FALSE(engine.is_broken());
   });
 }
 
