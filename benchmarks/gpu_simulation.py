@@ -16,11 +16,7 @@ from report import table
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog=plan.__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=plan.TRAININGS, action="append")
     parser.add_argument("--link", choices=plan.LINKS, action="append")
     parser.add_argument("--deadline", type=float, default=120, help="seconds for each launch")

@@ -1,31 +1,4 @@
-"""The simulated machines, and where each figure is from. None was measured by this project.
-
-GPU: an A100 80GB SXM. Its datasheet gives 2,039 GB/s of memory bandwidth, of which kernels are
-assumed to reach 80%. Also assumed: 2 µs more for each kernel or copy, and 25 GB/s over PCIe.
-
-Compute, in mixed precision on one such GPU, from the READMEs of NVIDIA's DeepLearningExamples:
-
-- BERT-large: pre-training at sequence length 512, batches of 32, 210 sequences/s: 152 ms. NVIDIA
-  accumulates many such batches; here each is reduced, and followed by an update like Adam's.
-- ResNet-50 v1.5: batches of 256, 2,470 images/s: 104 ms, followed by SGD with momentum.
-
-Forward is assumed to take a third of that, and each layer its share of the multiplications. An
-update takes the time to read and write its FP32 tensors once.
-
-Links, by bus bandwidth. A collective's latency is that of a ring in NCCL's tuning.cc: 8.4 µs, and
-3.4 µs for each step on NVLink and 14 µs for each of the 4 steps on a network.
-
-- NVLink, 8 GPUs in one host: 200 GB/s, as reported in github.com/NVIDIA/nccl-tests/issues/149.
-- 100 Gbit/s RDMA, 2 hosts of 8 GPUs: 96% of the line rate, as in the same tracker's issue 119.
-- 25 Gbit/s TCP, 2 hosts of 8 GPUs: 94%, which is all that Ethernet's and TCP's headers leave. A
-  step on it takes 40 µs, as a small broadcast does in issue 82.
-
-All lanes share the link. Kernels take turns on the GPU: packing is never hidden behind compute, and
-it waits for the layer in progress, though its priority would let it in sooner. Not simulated: that
-NCCL slows compute down, slow ranks, the latency of Perseus's own messages between hosts, overflows,
-Perseus's replica check, and DDP's broadcast of buffers. The host's time is real, but it launches
-one kernel a layer, and only 2 ranks have to agree.
-"""
+"""The simulated machines. docs/gpu-simulation.md says where each figure is from."""
 
 from __future__ import annotations
 
