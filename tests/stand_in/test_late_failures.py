@@ -74,6 +74,7 @@ def test_it_is_raised_before_anything_is_saved(job, then):
         assert "close" not in functions or then is shut_down
 
 
+@pytest.mark.oldest
 def test_it_is_raised_in_the_thread_that_trains(job):
     def work():
         with ThreadPoolExecutor() as pool:
