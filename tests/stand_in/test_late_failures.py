@@ -50,7 +50,7 @@ def run_past_a_failure(then):
             hvd.shutdown()
     state.restore()
     assert all(map(torch.equal, model.parameters(), committed))
-    assert caught.type is hvd.HorovodInternalError
+    assert type(caught.value) is hvd.HorovodInternalError
     return [entry.name for entry in caught.traceback]
 
 
