@@ -107,7 +107,7 @@ def test_the_host_waits_for_a_value_that_it_needs(pools, tmp_path, name):
         assert cost["host_waits"] >= 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16][: 1 + HAS_BACKEND], ids=str)
 @pytest.mark.parametrize("backend", ["gloo", "perseus"][: 1 + HAS_BACKEND])
 def test_ddps_buckets_are_averaged_where_they_are(pools, tmp_path, backend, dtype):
     def count():
@@ -129,27 +129,6 @@ def test_ddps_buckets_are_averaged_where_they_are(pools, tmp_path, backend, dtyp
     tickets = {"others": buckets} if backend == "perseus" else {}
     assert buckets > 2
     assert cost == {"host_waits": 0, "kernel_launches": 0, "votes": 1, **expected, **tickets}
-
-
-@pytest.mark.skipif(not HAS_BACKEND, reason="it needs a newer torch")
-def test_the_backend_waits_for_no_gpu_and_sends_bf16_as_it_is(pools):
-    def count():
-        whole, half = torch.ones(2000, dtype=torch.bfloat16), torch.ones(1000, dtype=torch.bfloat16)
-        dist.all_reduce(torch.ones(1))
-        dist.barrier()
-        counters = "host_waits", "kernel_launches", "collective_bytes", "reduce_scatters"
-        with gpu.held(), gpu.counting(*counters) as risen:
-            dist.all_reduce(whole)
-            dist.all_gather_into_tensor(whole, half)
-            work = dist.reduce_scatter_tensor(half, whole, dist.ReduceOp.AVG, async_op=True)
-            work.wait()
-            dist.all_reduce(half, async_op=True).get_future().then(lambda done: done.value()).wait()
-            assert not work.is_completed()
-        dist.barrier()
-        assert work.is_completed() and (half == 2).all()
-        return list(risen.values())
-
-    assert run_in_group(fresh_job(pools), "perseus", count) == [[0, 0, 12_000, 1]] * 2
 
 
 def test_a_blocking_collective_returns_what_any_stream_may_use(pools):
@@ -176,28 +155,6 @@ def test_a_step_on_another_stream_follows_the_round(pools):
             assert is_busy(after=0.1)
 
     fresh_job(pools).run(check)
-
-
-@pytest.mark.skipif(not HAS_BACKEND, reason="it needs a newer torch")
-def test_that_a_futures_stream_waits_does_not_let_a_later_collective_overtake(pools):
-    def check():
-        tensor, own_thread = torch.ones(8), threading.current_thread()
-        dist.all_reduce(torch.ones(1))
-        with gpu.other_stream(hvd.rank()) as (use, _):
-            use()
-            side = cuda.current_stream(hvd.rank())
-            with mock.patch.object(
-                cuda, "current_stream", lambda _: side * (threading.current_thread() != own_thread)
-            ):
-                gpu.stand_in().stand_in_compute(hvd.rank(), None, ctypes.c_long(300_000_000))
-                future = dist.all_reduce(tensor, async_op=True).get_future()
-                while not future.done():
-                    time.sleep(0.001)
-                dist.reduce(tensor, 0, async_op=True).wait()
-                dist.barrier()
-        return tensor.tolist()
-
-    assert run_in_group(fresh_job(pools), "perseus", check) == [[4] * 8, [2] * 8]
 
 
 def test_a_dropped_operations_tensor_is_freed_by_a_later_call(pools):
@@ -246,3 +203,52 @@ def test_a_replay_keeps_its_tickets_where_the_ranks_differ_in_order(pools, take_
 
     found = fresh_job(pools, PERSEUS_OFFLINE_NEG="1").run(program)
     torch.testing.assert_close(found, pools[TWO_RANKS].configure().run(program))
+
+
+if HAS_BACKEND:
+
+    def test_the_backend_waits_for_no_gpu_and_sends_bf16_as_it_is(pools):
+        def count():
+            whole, half = (
+                torch.ones(2000, dtype=torch.bfloat16),
+                torch.ones(1000, dtype=torch.bfloat16),
+            )
+            dist.all_reduce(torch.ones(1))
+            dist.barrier()
+            counters = "host_waits", "kernel_launches", "collective_bytes", "reduce_scatters"
+            with gpu.held(), gpu.counting(*counters) as risen:
+                dist.all_reduce(whole)
+                dist.all_gather_into_tensor(whole, half)
+                work = dist.reduce_scatter_tensor(half, whole, dist.ReduceOp.AVG, async_op=True)
+                work.wait()
+                dist.all_reduce(half, async_op=True).get_future().then(
+                    lambda done: done.value()
+                ).wait()
+                assert not work.is_completed()
+            dist.barrier()
+            assert work.is_completed() and (half == 2).all()
+            return list(risen.values())
+
+        assert run_in_group(fresh_job(pools), "perseus", count) == [[0, 0, 12_000, 1]] * 2
+
+    def test_that_a_futures_stream_waits_does_not_let_a_later_collective_overtake(pools):
+        def check():
+            tensor, own_thread = torch.ones(8), threading.current_thread()
+            dist.all_reduce(torch.ones(1))
+            with gpu.other_stream(hvd.rank()) as (use, _):
+                use()
+                side = cuda.current_stream(hvd.rank())
+                with mock.patch.object(
+                    cuda,
+                    "current_stream",
+                    lambda _: side * (threading.current_thread() != own_thread),
+                ):
+                    gpu.stand_in().stand_in_compute(hvd.rank(), None, ctypes.c_long(300_000_000))
+                    future = dist.all_reduce(tensor, async_op=True).get_future()
+                    while not future.done():
+                        time.sleep(0.001)
+                    dist.reduce(tensor, 0, async_op=True).wait()
+                    dist.barrier()
+            return tensor.tolist()
+
+        assert run_in_group(fresh_job(pools), "perseus", check) == [[4] * 8, [2] * 8]
