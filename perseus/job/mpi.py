@@ -23,9 +23,13 @@ from perseus.job.transport import Route, Transfers, Transport
 _TESTS_BEFORE_PAUSING = 20
 _TRANSFER_PAUSE = 0.0001
 _RENDEZVOUS_PAUSE = 0.002
+_PROGRESS_PAUSE = 0.01
+_UNUSED_TAG = 32767  # a probe that finds a message makes no progress
 
 # Those with requests under way. After a failure they stay, as MPI may still write to their buffers.
 _busy: list[MpiTransport] = []
+# No transfer ends during a probe, since the program may use or finalize MPI right after one.
+_probing = threading.Lock()
 
 
 def _poll(is_done: Callable[[], bool], pause: float) -> None:
@@ -34,6 +38,14 @@ def _poll(is_done: Callable[[], bool], pause: float) -> None:
             return
         if tests >= _TESTS_BEFORE_PAUSING:
             time.sleep(pause)
+
+
+def _make_progress(stop: threading.Event) -> None:
+    """MPI moves bytes only while it is called, and a rank may be waiting inside its host."""
+    while not stop.wait(_PROGRESS_PAUSE):
+        with _probing:
+            for transport in set(_busy):
+                transport.probe()
 
 
 def _finalize() -> None:
@@ -70,15 +82,22 @@ class MpiTransport:
 
         def finish() -> None:
             _poll(is_done, _TRANSFER_PAUSE)
-            _busy.remove(self)
+            with _probing:
+                _busy.remove(self)
 
         return finish
+
+    def probe(self) -> None:
+        if not self._aborted:
+            with self._guard, contextlib.suppress(MPI.Exception):  # the transfer reports failures
+                self._communicator.Iprobe(MPI.ANY_SOURCE, _UNUSED_TAG)
 
     def branch(self, tag: int) -> MpiTransport:
         return MpiTransport(self._communicator, len(self.buffer), self._guard, tag)
 
     def abort(self) -> None:
-        self._aborted = True
+        with _probing:
+            self._aborted = True
 
     def close(self) -> None:
         if not (self._aborted or self in _busy or MPI.Is_finalized()):
@@ -113,6 +132,7 @@ class MpiRendezvous(Rendezvous):
         else:
             self._communicator = self._duplicate(world)
         self.rank, self.size = self._communicator.Get_rank(), self._communicator.Get_size()
+        self._closed = threading.Event()
 
     def ranks_of(self, communicator: Any) -> list[int]:
         group, own = communicator.Get_group(), self._communicator.Get_group()
@@ -147,9 +167,13 @@ class MpiRendezvous(Rendezvous):
                 "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
             )
         guard = contextlib.nullcontext() if level == MPI.THREAD_MULTIPLE else threading.Lock()
+        threading.Thread(
+            target=_make_progress, args=(self._closed,), name="perseus-mpi", daemon=True
+        ).start()
         return [MpiTransport(communicator, capacity, guard) for communicator in communicators]
 
     def close(self, broken: bool) -> None:
+        self._closed.set()
         if broken:
             # MPI_Finalize would wait for the lost rank forever.
             mpi4py.run.set_abort_status(1)

@@ -1,0 +1,81 @@
+"""MPI moves a rank's bytes only while that rank calls it. No peer may hang on that."""
+
+import contextlib
+import threading
+
+import pytest
+import torch
+
+import perseus.torch.horovod as hvd
+from perseus.job import current
+from support import warm
+from support.jobs import MPI_HOSTS
+from support.pool import Pool
+from support.processes import Processes, wait_until
+
+DEADLINE = 40
+# As on a slow link or a new connection: most of a message stays in MPI's own queue.
+SMALL_BUFFERS = ["OMPI_MCA_btl_tcp_sndbuf=8192", "UCX_TCP_SNDBUF=8k"]
+
+
+@contextlib.contextmanager
+def congested_job(pools, *variables):
+    start = ["env", *SMALL_BUFFERS, *variables]
+    job = Pool(5, lambda command: pools.launch(MPI_HOSTS, [*start, *command]))
+    try:
+        yield job.configure()
+        job.hang_up().succeed(DEADLINE)
+    finally:
+        job.kill()
+
+
+@pytest.mark.parametrize("takes_turns", [0, 1])
+def test_ranks_that_wait_for_their_neighbours_while_their_peers_wait_for_them(pools, takes_turns):
+    def reduce():
+        tensors = (torch.full([2_000_000], hvd.rank() + 1.0) for _ in range(12))
+        return [hvd.allreduce_(each, op=hvd.Sum).unique().tolist() for each in tensors]
+
+    with congested_job(pools, f"HOROVOD_MPI_THREADS_DISABLE={takes_turns}") as job:
+        assert job.collect(job.start(range(5), reduce), DEADLINE) == [[[15]] * 12] * 5
+
+
+def test_a_transfer_ends_while_its_sender_waits_for_something_else(pools, tmp_path):
+    arrived, size = tmp_path / "arrived", 500_000
+
+    def exchange():
+        transport = current.job().transports[0].branch(1000)
+        transport.buffer[:] = hvd.rank() + 7
+        if hvd.rank() == 0:
+            finish = transport.start([(2, 0, size)], [])
+            has_arrived = wait_until(arrived.exists, DEADLINE / 2)
+            finish()
+            return has_arrived
+        transport.start([], [(0, 0, size)])()
+        arrived.touch()
+        return set(transport.buffer[:size].tolist())
+
+    with congested_job(pools) as job:
+        assert job.collect(job.start([0, 2], exchange), DEADLINE) == [True, {7}]
+
+
+def test_shutdown_ends_the_thread_that_calls_mpi(pools):
+    def has_thread():
+        return any(thread.name == "perseus-mpi" for thread in threading.enumerate())
+
+    job = pools[MPI_HOSTS].configure()
+    assert all(job.run(has_thread))
+    job.forget_job()
+    job.run(hvd.shutdown)
+    assert all(job.run(wait_until, lambda: not has_thread(), DEADLINE))
+
+
+def test_a_program_that_finalizes_mpi_itself(pools):
+    script = """
+import time, torch, perseus.torch.horovod as hvd
+from mpi4py import MPI
+hvd.init()
+assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 5
+MPI.Finalize()
+time.sleep(0.2)
+"""
+    Processes(pools.launch(MPI_HOSTS, [warm.python(), "-c", script])).succeed(DEADLINE + 30)
