@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
+from perseus.job import communicators, current
 from support import warm
 from support.jobs import MPI_HOSTS
 from support.pool import Pool
@@ -39,17 +39,21 @@ def test_ranks_that_wait_for_their_neighbours_while_their_peers_wait_for_them(po
         assert job.collect(job.start(range(5), reduce), DEADLINE) == [[[15]] * 12] * 5
 
 
-def test_a_transfer_ends_while_its_sender_waits_for_something_else(pools, tmp_path):
+@pytest.mark.parametrize("early_tag", [1, communicators._REPLAY_TAG])
+def test_a_transfer_ends_while_its_sender_waits_for_something_else(pools, tmp_path, early_tag):
     arrived, size = tmp_path / "arrived", 500_000
 
     def exchange():
         transport = current.job().transports[0].branch(1000)
         transport.buffer[:] = hvd.rank() + 7
+        early = transport.branch(early_tag)  # for a message that waits for its receive meanwhile
         if hvd.rank() == 0:
             finish = transport.start([(2, 0, size)], [])
             has_arrived = wait_until(arrived.exists, DEADLINE / 2)
             finish()
+            early.start([], [(2, 0, 1)])()
             return has_arrived
+        early.start([(0, 0, 1)], [])()
         transport.start([], [(0, 0, size)])()
         arrived.touch()
         return set(transport.buffer[:size].tolist())

@@ -24,7 +24,6 @@ _TESTS_BEFORE_PAUSING = 20
 _TRANSFER_PAUSE = 0.0001
 _RENDEZVOUS_PAUSE = 0.002
 _PROGRESS_PAUSE = 0.01
-_UNUSED_TAG = 32767  # a probe that finds a message makes no progress
 
 # Those with requests under way. After a failure they stay, as MPI may still write to their buffers.
 _busy: list[MpiTransport] = []
@@ -88,9 +87,10 @@ class MpiTransport:
         return finish
 
     def probe(self) -> None:
+        """For a message from this rank, which never comes: finding one would make no progress."""
         if not self._aborted:
             with self._guard, contextlib.suppress(MPI.Exception):  # the transfer reports failures
-                self._communicator.Iprobe(MPI.ANY_SOURCE, _UNUSED_TAG)
+                self._communicator.Iprobe(self._communicator.Get_rank())
 
     def branch(self, tag: int) -> MpiTransport:
         return MpiTransport(self._communicator, len(self.buffer), self._guard, tag)
