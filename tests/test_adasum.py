@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch import cuda
 from support.jobs import THREE_RANKS
 from support.pool import on_every_rank

@@ -6,9 +6,9 @@ import types
 import pytest
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
-from perseus.job.placement import Placement
+from perseus.runtime import current
 from perseus.torch.horovod import util
+from perseus.transport.placement import Placement
 from support import launchers, warm
 from support.jobs import MPI_RANKS, TWO_RANKS
 from support.processes import Processes

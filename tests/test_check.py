@@ -11,8 +11,8 @@ import torch
 from perseus import _core, cli, settings
 from perseus.check import machine, rank, self_test
 from perseus.check.finding import Finding
-from perseus.job import mpi_library
 from perseus.torch import cuda
+from perseus.transport import mpi_library
 from support import launchers
 from support.processes import Processes, clean_environment, is_running, wait_until
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from perseus.job.meeting.table import Table
 from perseus.launch.outcome import End, Outcome
+from perseus.rendezvous.kv_store import KeyValueStore
 from support import faults
 from support.faults import Case
 
@@ -28,9 +28,9 @@ def test_a_fault(case, cluster, tmp_path):
 
 
 def test_the_code_is_not_that_of_a_rank_which_mpirun_stopped_after_an_abort():
-    table = Table()
-    table.folders["blame"].append(("0", b"rank 1 on host a failed: out of memory"))
-    outcome = Outcome(2, table)
+    store = KeyValueStore()
+    store.folders["blame"].append(("0", b"rank 1 on host a failed: out of memory"))
+    outcome = Outcome(2, store)
     for rank in range(2):
         outcome.note(rank, End(-9, was_stopped=True), "a")
     error = outcome.error(lambda _: "a", lambda _: [])

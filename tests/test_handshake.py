@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from perseus.errors import StartError
-from perseus.job import between_hosts
-from perseus.job.meeting import handshake
+from perseus.transport import between_hosts, handshake
 
 SECRET = b"the job's secret"
 

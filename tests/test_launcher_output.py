@@ -11,7 +11,7 @@ import pytest
 
 from perseus.launch.console import Console
 from perseus.launch.hosts import Host
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
 from support.launchers import run_perseusrun
 from support.processes import clean_environment
 
@@ -21,7 +21,7 @@ def console():
     with contextlib.ExitStack() as cleanup:
 
         def make(**options):
-            console = Console(Plan([], [Host("a", 3)], **options), cleanup)
+            console = Console(LaunchPlan([], [Host("a", 3)], **options), cleanup)
             console.add(range(3))
             return console
 

@@ -1,4 +1,4 @@
-"""The parser and the table behind the launcher's sockets, on damaged and random input."""
+"""The parser and the key-value store behind the launcher's sockets, on damaged and random input."""
 
 import contextlib
 import random
@@ -6,9 +6,9 @@ import struct
 
 import pytest
 
-from perseus.job.meeting import messages
-from perseus.job.meeting.messages import BadMessageError, Parser, encode
-from perseus.job.meeting.table import Table
+from perseus.rendezvous.kv_store import KeyValueStore
+from perseus.transport import messages
+from perseus.transport.messages import BadMessageError, Parser, encode
 
 VALUES = [None, True, -1, 0, 3, 2**70, 1.5, "", "a", "\udcff", [], [1], {}, {"kind": 1}]
 
@@ -16,7 +16,7 @@ VALUES = [None, True, -1, 0, 3, 2**70, 1.5, "", "a", "\udcff", [], [1], {}, {"ki
 def random_message(dice):
     header = {
         name: dice.choice(VALUES)
-        for name in ("id", "folder", "key", "start", "until", "exits_known")
+        for name in ("id", "scope", "key", "start", "until", "exits_known")
     }
     return {**header, "kind": dice.choice(["append", "read", "other"])}, dice.randbytes(
         dice.randrange(40)
@@ -32,7 +32,7 @@ def parse_in_pieces(dice, data):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_fuzz(seed):
-    dice, table, refusals = random.Random(seed), Table(), 0
+    dice, store, refusals = random.Random(seed), KeyValueStore(), 0
     for _ in range(500):
         sent = [random_message(dice) for _ in range(3)]
         data = bytearray(b"".join(encode(*each) for each in sent))
@@ -43,11 +43,11 @@ def test_fuzz(seed):
         try:
             for message in parse_in_pieces(dice, data):
                 with contextlib.suppress(BadMessageError):
-                    table.serve(*message, encode)
+                    store.serve(*message, encode)
         except BadMessageError:
             refusals += 1
-    table.note_exit(0, "a")
-    assert 0 < refusals < 500 and table.folders["a"]
+    store.note_exit(0, "a")
+    assert 0 < refusals < 500 and store.scopes["a"]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import communicators, current
+from perseus.runtime import communicators, current
 from support import warm
 from support.jobs import MPI_HOSTS
 from support.pool import Pool

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job.meeting.client import socket_path
+from perseus.rendezvous.kv_client import socket_path
 from support import launchers, ssh, warm
 from support.pool import Pool
 from support.training import compare_with_one_process, network, sgd, train

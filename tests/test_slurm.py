@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import launchers as detection
-from perseus.job import slurm
+from perseus.rendezvous import launchers as detection
+from perseus.rendezvous import slurm
 from support import launchers, warm
 from support.jobs import Shape
 from support.processes import Processes

@@ -12,7 +12,7 @@ namespace py = pybind11;
 namespace perseus {
 namespace {
 
-py::module_ import_helpers() { return py::module_::import("perseus.job.alarm"); }
+py::module_ import_helpers() { return py::module_::import("perseus.runtime.alarm"); }
 
 }  // namespace
 

@@ -16,7 +16,7 @@ inline std::optional<GpuPlace> gpu_of(Place place) {
   return GpuPlace{place->first, std::move(place->second)};
 }
 
-// Options whose callbacks are the methods of `setup`, a perseus.job.gpu.GpuSetup. It is borrowed,
+// Options whose callbacks are the methods of `setup`, a perseus.runtime.gpu.GpuSetup. It is borrowed,
 // as options are copied and destroyed without the GIL.
 GpuOptions gpu_options_from(pybind11::handle setup);
 

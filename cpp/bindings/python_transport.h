@@ -8,7 +8,7 @@
 
 namespace perseus {
 
-// A Transport that calls a Python adapter, as perseus/job/transport.py describes it.
+// A Transport that calls a Python adapter, as perseus/transport/base.py describes it.
 // Created with the GIL held; its methods take the GIL themselves.
 class PythonTransport : public Transport {
  public:

@@ -9,9 +9,9 @@ import torch
 from perseus import _core, settings
 from perseus.check.finding import Finding, problem
 from perseus.errors import SettingsError
-from perseus.job import nccl
 from perseus.torch import cuda
 from perseus.torch.ops import capabilities
+from perseus.transport import nccl
 
 has_usable_gpu = capabilities.cuda_built
 gpu_count = torch.cuda.device_count

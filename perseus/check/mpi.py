@@ -9,7 +9,8 @@ import re
 import shutil
 
 from perseus.check.finding import Finding, problem
-from perseus.job import deadline, mpi_library
+from perseus.launch import deadline
+from perseus.transport import mpi_library
 
 _INSTALL = "Install Open MPI or MPICH, or start jobs with perseusrun or torchrun"
 

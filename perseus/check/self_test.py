@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from perseus import settings
 from perseus.check.finding import Finding, problem
-from perseus.job import deadline
+from perseus.launch import deadline
 
 SIZE = 2
 PERSEUSRUN = (sys.executable, "-m", "perseus.launch", "--no-prefix")

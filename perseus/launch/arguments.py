@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from perseus import __version__
 from perseus.launch import pasted, tuning
 from perseus.launch.elastic.limits import Limits
-from perseus.launch.plan import Plan, choose_hosts
+from perseus.launch.plan import LaunchPlan, choose_hosts
 
 
 def _count(text: str) -> int:
@@ -164,7 +164,7 @@ def _warn(text: str, names: Sequence[str]) -> None:
         print(f"perseusrun: {text}: {', '.join(names)}", file=sys.stderr)
 
 
-def make_plan(parsed: argparse.Namespace) -> Plan:
+def make_plan(parsed: argparse.Namespace) -> LaunchPlan:
     """Raises ValueError for what cannot work."""
     if parsed.controller == "jsrun":
         raise ValueError("--jsrun is not available: give the command to jsrun itself")
@@ -184,7 +184,7 @@ def make_plan(parsed: argparse.Namespace) -> Plan:
     # Under horovodrun a shell reads the command, so it may begin by setting a variable.
     sets_variable = re.match(r"[A-Za-z_]\w*=", parsed.command[0])
     limits = _limits(parsed)
-    return Plan(
+    return LaunchPlan(
         command=["env", *parsed.command] if sets_variable else parsed.command,
         hosts=choose_hosts(parsed.num_proc, parsed.hosts, parsed.hostfile, limits),
         variables=tuning.variables(values) | ({"NCCL_IB_DISABLE": "1"} if parsed.tcp else {}),

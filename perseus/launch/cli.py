@@ -11,13 +11,13 @@ from types import FrameType
 
 from perseus import __version__
 from perseus.errors import LaunchError
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.table import Table
 from perseus.launch import arguments as command_line
 from perseus.launch.elastic.supervisor import ElasticSupervisor
 from perseus.launch.fixed import FixedSupervisor
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
 from perseus.launch.supervisor import REPEAT_SECONDS
+from perseus.rendezvous.kv_store import KeyValueStore
+from perseus.transport.loop import Loop
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
@@ -71,7 +71,7 @@ def _set_last_resort(number: int) -> None:
     signal.signal(number, set_alarm_first)
 
 
-def _launch(plan: Plan) -> None:
+def _launch(plan: LaunchPlan) -> None:
     _fill_standard_descriptors()
     loop = Loop()
     ending = [
@@ -79,7 +79,7 @@ def _launch(plan: Plan) -> None:
     ]  # as by nohup
     with contextlib.ExitStack() as cleanup:
         supervisor = (ElasticSupervisor if plan.limits else FixedSupervisor)(
-            plan, loop, Table(), cleanup
+            plan, loop, KeyValueStore(), cleanup
         )
         cleanup.enter_context(loop.on_signals(ending, supervisor.interrupt))
         cleanup.enter_context(loop.on_signals(_PASSED_ON, supervisor.pass_on))

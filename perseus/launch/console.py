@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO, TextIO
 
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
 
 STREAMS = ("stdout", "stderr")
 
@@ -136,7 +136,7 @@ class _Source:
 
 
 class Console:
-    def __init__(self, plan: Plan, cleanup: contextlib.ExitStack) -> None:
+    def __init__(self, plan: LaunchPlan, cleanup: contextlib.ExitStack) -> None:
         self._plan = plan
         self._sinks = {name: _Sink(getattr(sys, name)) for name in STREAMS}
         if self._sinks["stdout"].is_same_file(self._sinks["stderr"]):

@@ -5,27 +5,29 @@ from __future__ import annotations
 import contextlib
 
 from perseus.errors import LaunchError
-from perseus.job import blame
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.table import Table
 from perseus.launch import places
 from perseus.launch.agent import STOP_SECONDS
+from perseus.launch.agents import AgentHandle
 from perseus.launch.mpirun import MpiStarter
 from perseus.launch.outcome import End, Outcome
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
 from perseus.launch.ssh import SshStarter
-from perseus.launch.stations import Station
 from perseus.launch.supervisor import REPORT_SECONDS, Supervisor
+from perseus.rendezvous import blame
+from perseus.rendezvous.kv_store import KeyValueStore
+from perseus.transport.loop import Loop
 
 
 class FixedSupervisor(Supervisor):
-    def __init__(self, plan: Plan, loop: Loop, table: Table, cleanup: contextlib.ExitStack) -> None:
-        super().__init__(plan, loop, table, cleanup)
+    def __init__(
+        self, plan: LaunchPlan, loop: Loop, store: KeyValueStore, cleanup: contextlib.ExitStack
+    ) -> None:
+        super().__init__(plan, loop, store, cleanup)
         self._console.add(range(plan.size))
         self._starter = (MpiStarter if plan.uses_mpi else SshStarter)(
             plan, loop, self._console, cleanup
         )
-        self._outcome = Outcome(plan.size, table)
+        self._outcome = Outcome(plan.size, store)
 
     def finishers(self) -> list[int]:
         return list(range(self._plan.size))
@@ -48,7 +50,7 @@ class FixedSupervisor(Supervisor):
 
     def _start(self) -> None:
         def all_are_up() -> bool:
-            return sum(len(each.ranks) for each in self._stations if each.hello) == self._plan.size
+            return sum(len(each.ranks) for each in self._agents if each.hello) == self._plan.size
 
         seconds = self._plan.seconds_to_start
         self._starter.start(self._add)
@@ -58,11 +60,11 @@ class FixedSupervisor(Supervisor):
             )
         if self._is_cut_short():
             return
-        by_rank = [self._station_of(rank) for rank in range(self._plan.size)]
+        by_rank = [self._agent_of(rank) for rank in range(self._plan.size)]
         variables = places.of_ranks(by_rank)
-        for station in self._stations:
-            threads = places.threads_of(station, by_rank, self._plan)
-            self._order_start(station, {rank: variables[rank] | threads for rank in station.ranks})
+        for agent in self._agents:
+            threads = places.threads_of(agent, by_rank, self._plan)
+            self._order_start(agent, {rank: variables[rank] | threads for rank in agent.ranks})
 
     def _attend(self) -> None:
         outcome, loop = self._outcome, self._loop
@@ -78,26 +80,26 @@ class FixedSupervisor(Supervisor):
         self._starter.is_hushed = bool(self._error) or self._outcome.is_explained
         super()._end()
 
-    def _station_of(self, rank: int) -> Station:
-        return next(each for each in self._stations if rank in each.ranks)
+    def _agent_of(self, rank: int) -> AgentHandle:
+        return next(each for each in self._agents if rank in each.ranks)
 
     def _label_of(self, rank: int) -> str:
-        return self._station_of(rank).label
+        return self._agent_of(rank).label
 
-    def _lose(self, station: Station) -> None:
-        if station.is_stopped:
+    def _lose(self, agent: AgentHandle) -> None:
+        if agent.is_stopped:
             return
-        words = station.last_words() or "the connection ended"
-        if not station.hello:
-            return self._fail(f"cannot start ranks on host {station.name}: {words}")
-        for rank in station.ranks:
+        words = agent.last_words() or "the connection ended"
+        if not agent.hello:
+            return self._fail(f"cannot start ranks on host {agent.name}: {words}")
+        for rank in agent.ranks:
             if rank not in self._outcome.ends:
-                self._outcome.note(rank, End(None, detail=words.splitlines()[-1]), station.label)
+                self._outcome.note(rank, End(None, detail=words.splitlines()[-1]), agent.label)
 
-    def _note_exit(self, station: Station, rank: int, end: End) -> None:
-        if end.is_failure and not self._outcome.has_failure and rank not in blame.read(self._table):
+    def _note_exit(self, agent: AgentHandle, rank: int, end: End) -> None:
+        if end.is_failure and not self._outcome.has_failure and rank not in blame.read(self._store):
             self._console.say(f"rank {rank} {end}")
-        self._outcome.note(rank, end, station.label)
+        self._outcome.note(rank, end, agent.label)
         if self._plan.uses_mpi and end.code == 0:
             # Only mpirun can tell whether the rank has left others waiting inside MPI.
-            self._stop([station], 0, STOP_SECONDS)
+            self._stop([agent], 0, STOP_SECONDS)

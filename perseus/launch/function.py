@@ -1,4 +1,4 @@
-"""`perseus.run`: a job whose ranks call a function. It and the results travel through the table."""
+"""`perseus.run`: a job whose ranks call a function. It and the results travel through the store."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from perseus.errors import LaunchError
-from perseus.job.meeting.client import Client, Folder
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.table import LARGEST_ENTRY, Table
-from perseus.launch import agent
+from perseus.launch.agent import python_command
 from perseus.launch.arguments import split_words
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.elastic.supervisor import ElasticSupervisor
 from perseus.launch.fixed import FixedSupervisor
-from perseus.launch.plan import Plan, choose_hosts
+from perseus.launch.plan import LaunchPlan, choose_hosts
+from perseus.rendezvous.kv_client import Client, Scope
+from perseus.rendezvous.kv_store import LARGEST_ENTRY, KeyValueStore
 from perseus.settings import AGENT_VARIABLE, WORKER_VARIABLE
+from perseus.transport.loop import Loop
 
 _SECONDS_FOR_A_PIECE = 3600.0
 
@@ -41,7 +41,7 @@ def _pieces(data: bytes) -> Iterator[tuple[str, bytes]]:
 def main() -> None:
     """A rank."""
     client = Client.of_agent(Path(os.environ[AGENT_VARIABLE]))
-    task = Folder(client, "function")
+    task = Scope(client, "function")
     while not task.read(0, _SECONDS_FOR_A_PIECE):
         pass
     path, call = pickle.loads(b"".join(task.entries.values()))
@@ -49,14 +49,14 @@ def main() -> None:
     sys.path[:0] = path  # so that the function's modules are found as the caller found them
     function, args, kwargs = pickle.loads(call)
     number = os.environ.get(WORKER_VARIABLE) or os.environ["HOROVOD_RANK"]
-    results = Folder(client, f"result/{number}")
+    results = Scope(client, f"result/{number}")
     for key, piece in _pieces(_pickled(function(*args, **kwargs))):
         results.append(key, piece, _SECONDS_FOR_A_PIECE)
     client.close()
 
 
-def _result_of(rank: int, number: int, table: Table) -> Any:
-    pieces = table.folders.pop(f"result/{number}", None)
+def _result_of(rank: int, number: int, store: KeyValueStore) -> Any:
+    pieces = store.scopes.pop(f"result/{number}", None)
     if not pieces:
         raise LaunchError(f"rank {rank} exited before the function had returned")
     return pickle.loads(b"".join(piece for _, piece in pieces))
@@ -117,8 +117,8 @@ def run(
             stacklevel=2,
         )
     names = network_interfaces or network_interface or ""
-    plan = Plan(
-        command=agent.python_command(executable or sys.executable, __name__),
+    plan = LaunchPlan(
+        command=python_command(executable or sys.executable, __name__),
         hosts=choose_hosts(size, hosts, hostfile, limits),
         start_timeout=start_timeout,
         ssh_port=None if ssh_port is None else int(ssh_port),
@@ -131,12 +131,12 @@ def run(
         limits=limits,
     )
     path = [] if executable else [os.path.abspath(each) for each in sys.path]
-    table = Table()
+    store = KeyValueStore()
     for piece in _pieces(pickle.dumps((path, _pickled((func, args, kwargs or {}))))):
-        table.append("function", *piece)
+        store.append("function", *piece)
     with contextlib.ExitStack() as cleanup:
         supervisor = (ElasticSupervisor if limits else FixedSupervisor)(
-            plan, Loop(), table, cleanup
+            plan, Loop(), store, cleanup
         )
         supervisor.run()
-    return [_result_of(rank, number, table) for rank, number in enumerate(supervisor.finishers())]
+    return [_result_of(rank, number, store) for rank, number in enumerate(supervisor.finishers())]

@@ -14,14 +14,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from perseus.errors import LaunchError
-from perseus.job import between_hosts, deadline, interfaces, mpi_library
-from perseus.job.meeting.handshake import Door
-from perseus.job.meeting.messages import Link
-from perseus.job.placement import list_ranks
-from perseus.launch import agent
+from perseus.launch import deadline
+from perseus.launch.agent import python_command
+from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.ssh import ssh_commands
-from perseus.launch.stations import Child, Starter, Station
 from perseus.settings import SECRET_VARIABLE
+from perseus.transport import between_hosts, interfaces, mpi_library
+from perseus.transport.handshake import Door
+from perseus.transport.messages import Link
+from perseus.transport.placement import list_ranks
 
 _POLL_SECONDS = 0.25
 
@@ -43,7 +44,7 @@ def _find_mpirun(seconds: float) -> tuple[str, bool]:
 
 
 class MpiStarter(Starter):
-    def start(self, on_station: Callable[[Station], None]) -> None:
+    def start(self, on_agent: Callable[[AgentHandle], None]) -> None:
         self._secret = secrets.token_hex(32)
         self._folder = self._cleanup.enter_context(contextlib.ExitStack())  # for the start alone
         plan = self._plan
@@ -56,7 +57,7 @@ class MpiStarter(Starter):
         addresses = self._own_addresses(list(remote)) if remote else ["127.0.0.1"]
         listener = between_hosts.listen(None if remote else addresses[0], 0, False)
         port = str(listener.getsockname()[1])
-        self._open_door(listener, on_station)
+        self._open_door(listener, on_agent)
 
         environment = {**plan.environment(), SECRET_VARIABLE: self._secret}
         if remote:
@@ -66,7 +67,7 @@ class MpiStarter(Starter):
             if is_open_mpi
             else self._for_hydra(addresses[0] if remote else None)
         )
-        program = agent.python_command(
+        program = python_command(
             sys.executable, "perseus.launch.agent.main", "call", port, *addresses
         )
         command = [path, "-np", str(plan.size), *options, *plan.mpi_arguments, *program]
@@ -87,11 +88,11 @@ class MpiStarter(Starter):
             raise LaunchError(f"this host has no address at which {remote[0]} could reach it")
         return addresses
 
-    def _open_door(self, listener: socket.socket, on_station: Callable[[Station], None]) -> None:
+    def _open_door(self, listener: socket.socket, on_agent: Callable[[AgentHandle], None]) -> None:
         def admit(rank: int, connection: socket.socket) -> None:
             link = Link.over(self._loop, connection)
             self._cleanup.callback(link.close)
-            on_station(Station(link, [rank], variables=self._own_path()))
+            on_agent(AgentHandle(link, [rank], variables=self._own_path()))
             if not self._door.missing:
                 self._folder.close()
 

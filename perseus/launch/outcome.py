@@ -8,9 +8,9 @@ import signal
 from collections.abc import Callable
 
 from perseus.errors import LaunchError
-from perseus.job import blame
-from perseus.job.meeting.table import Table
-from perseus.job.placement import list_ranks
+from perseus.rendezvous import blame
+from perseus.rendezvous.kv_store import KeyValueStore
+from perseus.transport.placement import list_ranks
 
 
 def name_of_signal(number: int) -> str:
@@ -43,20 +43,20 @@ class End:
 
 
 class Outcome:
-    def __init__(self, size: int, table: Table) -> None:
+    def __init__(self, size: int, store: KeyValueStore) -> None:
         self.ends: dict[int, End] = {}  # in the order in which they came
         self._troubled: list[int] = []
         self._size = size
-        self._table = table
+        self._store = store
 
     def note(self, rank: int, end: End, host: str) -> None:
         self.ends[rank] = end
-        said = blame.read(self._table).get(rank)
+        said = blame.read(self._store).get(rank)
         # A rank may give up on a frozen one and exit with 0, but the frozen one will never exit.
         is_abandoned = said is not None and said.is_silent and said.culprit not in self.ends
         if end.is_failure or end.was_stopped or is_abandoned:
             self._troubled.append(rank)
-        self._table.note_exit(rank, host)
+        self._store.note_exit(rank, host)
 
     @property
     def has_failure(self) -> bool:
@@ -77,7 +77,7 @@ class Outcome:
 
     def find_culprit(self) -> tuple[int, blame.Blame | None]:
         """A rank that fails because of another often exits before it, so its word counts."""
-        blames, first = blame.read(self._table), self._first_failure()
+        blames, first = blame.read(self._store), self._first_failure()
         said = blames.get(first)
         if said is None and not self.is_explained:
             said = next(iter(blames.values()), None)

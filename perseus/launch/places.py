@@ -5,29 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from perseus.job.placement import Placement
-from perseus.launch.plan import Plan
-from perseus.launch.stations import Station
+from perseus.launch.agents import AgentHandle
+from perseus.launch.plan import LaunchPlan
+from perseus.transport.placement import Placement
 
 
-def threads_of(station: Station, by_rank: Sequence[Station], plan: Plan) -> dict[str, str]:
+def threads_of(
+    agent: AgentHandle, by_rank: Sequence[AgentHandle], plan: LaunchPlan
+) -> dict[str, str]:
     """A fair share of a machine's cores, to some of which mpirun may have bound the rank."""
     if plan.environment().get("OMP_NUM_THREADS", "").strip():
         return {}
-    neighbours = [each for each in by_rank if each.hello.get("machine") == station.hello["machine"]]
+    neighbours = [each for each in by_rank if each.hello.get("machine") == agent.hello["machine"]]
     cores = {core for each in neighbours for core in each.hello["cores"]}
-    share = min(len(cores), station.hello["quota"]) / max(len(neighbours), 1)
-    return {"OMP_NUM_THREADS": str(max(1, min(math.floor(share), len(station.hello["cores"]))))}
+    share = min(len(cores), agent.hello["quota"]) / max(len(neighbours), 1)
+    return {"OMP_NUM_THREADS": str(max(1, min(math.floor(share), len(agent.hello["cores"]))))}
 
 
-def of_ranks(by_rank: Sequence[Station]) -> list[dict[str, str]]:
+def of_ranks(by_rank: Sequence[AgentHandle]) -> list[dict[str, str]]:
     first_on: dict[tuple[str | None, str], int] = {}
     leaders = tuple(
         first_on.setdefault((None if each.given_name else each.hello["machine"], each.name), rank)
         for rank, each in enumerate(by_rank)
     )
     variables = []
-    for rank, station in enumerate(by_rank):
+    for rank, agent in enumerate(by_rank):
         place = Placement(rank, leaders)
         numbers = {
             "RANK": rank,
@@ -36,7 +38,7 @@ def of_ranks(by_rank: Sequence[Station]) -> list[dict[str, str]]:
             "LOCAL_SIZE": len(place.local_ranks),
             "CROSS_RANK": place.cross_ranks.index(rank),
             "CROSS_SIZE": len(place.cross_ranks),
-            "HOSTNAME": station.name,
+            "HOSTNAME": agent.name,
         }
         variables.append({f"HOROVOD_{name}": str(value) for name, value in numbers.items()})
     return variables

@@ -36,7 +36,7 @@ _PREFIXES_OF_THIS_HOST = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     command: Sequence[str]
     hosts: Sequence[Host]  # each with as many slots as it gets ranks, or may get
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)

@@ -14,12 +14,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from perseus import settings
-from perseus.job import interfaces
-from perseus.job.meeting.messages import Link
-from perseus.launch import agent
+from perseus.launch.agent import PREAMBLE, python_command
+from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.hosts import Host
-from perseus.launch.plan import Plan
-from perseus.launch.stations import Child, Starter, Station
+from perseus.launch.plan import LaunchPlan
+from perseus.transport import interfaces
+from perseus.transport.messages import Link
 
 # All other variables go through the pipe, where `ps` does not show them.
 _TO_START_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
@@ -36,7 +36,7 @@ def _would_ask_about_keys(options: Sequence[str], name: str) -> bool:
     return False
 
 
-def ssh_command(plan: Plan, host: Host) -> list[str] | None:
+def ssh_command(plan: LaunchPlan, host: Host) -> list[str] | None:
     """None for this host. Nobody can answer a prompt, so a new host's key is taken on trust."""
     if not host.user and interfaces.is_this_host(host.name):
         return None
@@ -57,25 +57,25 @@ def ssh_command(plan: Plan, host: Host) -> list[str] | None:
     return [shutil.which("ssh") or "ssh", *flags]
 
 
-def ssh_commands(plan: Plan) -> list[list[str] | None]:
+def ssh_commands(plan: LaunchPlan) -> list[list[str] | None]:
     with ThreadPoolExecutor(32) as threads:  # a name may take seconds to resolve
         return list(threads.map(lambda host: ssh_command(plan, host), plan.hosts))
 
 
 class SshStarter(Starter):
-    def start(self, on_station: Callable[[Station], None]) -> None:
-        self._stations: list[Station] = []
+    def start(self, on_agent: Callable[[AgentHandle], None]) -> None:
+        self._agents: list[AgentHandle] = []
         numbers = itertools.count()
         for host, ssh in zip(self._plan.hosts, ssh_commands(self._plan)):
             ranks = list(itertools.islice(numbers, host.slots))
-            station = self.start_agent(host, ssh, ranks, self._cleanup)
-            self._stations.append(station)
-            on_station(station)
+            agent = self.start_agent(host, ssh, ranks, self._cleanup)
+            self._agents.append(agent)
+            on_agent(agent)
 
     def start_agent(
         self, host: Host, ssh: list[str] | None, ranks: list[int], cleanup: contextlib.ExitStack
-    ) -> Station:
-        command = agent.python_command(sys.executable, "perseus.launch.agent.main", "pipe")
+    ) -> AgentHandle:
+        command = python_command(sys.executable, "perseus.launch.agent.main", "pipe")
         passed = []
         if ssh:
             needs = [
@@ -88,7 +88,7 @@ class SshStarter(Starter):
         if self._plan.is_verbose:
             self._console.say(shlex.join(command))
         (their_input, ours_out), (ours_in, their_output) = os.pipe(), os.pipe()
-        link = Link(self._loop, ours_in, ours_out, agent.PREAMBLE)
+        link = Link(self._loop, ours_in, ours_out, PREAMBLE)
         cleanup.callback(link.close)
         child = Child(
             self._loop, command, self._plan.environment(), (their_input, their_output), passed
@@ -96,9 +96,9 @@ class SshStarter(Starter):
         if self._plan.is_verbose:
             child.on_words = self._console.pass_on
         variables = self._plan.forwarded() if ssh else {}
-        station = Station(link, ranks, host.name, variables, child.last_words)
-        cleanup.callback(lambda: child.close(not (ssh and station.is_abandoned)))
-        return station
+        agent = AgentHandle(link, ranks, host.name, variables, child.last_words)
+        cleanup.callback(lambda: child.close(not (ssh and agent.is_abandoned)))
+        return agent
 
     def absent(self) -> str:
-        return "host " + ", ".join(each.name for each in self._stations if not each.hello)
+        return "host " + ", ".join(each.name for each in self._agents if not each.hello)

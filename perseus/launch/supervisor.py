@@ -12,14 +12,14 @@ from collections.abc import Iterator, Mapping
 
 from perseus import __version__
 from perseus.errors import LaunchError
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import BadMessageError, Header
-from perseus.job.meeting.table import Reply, Table
 from perseus.launch.agent import STOP_SECONDS, current_folder
+from perseus.launch.agents import AgentHandle
 from perseus.launch.console import Console
 from perseus.launch.outcome import End, name_of_signal
-from perseus.launch.plan import Plan
-from perseus.launch.stations import Station
+from perseus.launch.plan import LaunchPlan
+from perseus.rendezvous.kv_store import KeyValueStore, Reply
+from perseus.transport.loop import Loop
+from perseus.transport.messages import BadMessageError, Header
 
 # After a rank fails, the others get this long to report the error themselves.
 REPORT_SECONDS = 3.0
@@ -40,12 +40,14 @@ def _may_read_input() -> bool:
 
 
 class Supervisor(abc.ABC):
-    def __init__(self, plan: Plan, loop: Loop, table: Table, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, plan: LaunchPlan, loop: Loop, store: KeyValueStore, cleanup: contextlib.ExitStack
+    ) -> None:
         self._plan = plan
         self._loop = loop
-        self._table = table
+        self._store = store
         self._console = Console(plan, cleanup)
-        self._stations: list[Station] = []
+        self._agents: list[AgentHandle] = []
         self._error: LaunchError | None = None  # one that is no rank's failure
         self._signal = 0
         self._signalled_at = 0.0
@@ -65,15 +67,15 @@ class Supervisor(abc.ABC):
     def _failure(self) -> LaunchError | None: ...
 
     @abc.abstractmethod
-    def _note_exit(self, station: Station, rank: int, end: End) -> None: ...
+    def _note_exit(self, agent: AgentHandle, rank: int, end: End) -> None: ...
 
     @abc.abstractmethod
-    def _lose(self, station: Station) -> None: ...
+    def _lose(self, agent: AgentHandle) -> None: ...
 
-    def _greet(self, station: Station) -> None:  # noqa: B027
+    def _greet(self, agent: AgentHandle) -> None:  # noqa: B027
         """Its agent has said hello."""
 
-    def _note_trouble(self, station: Station, text: str, code: int) -> None:
+    def _note_trouble(self, agent: AgentHandle, text: str, code: int) -> None:
         self._fail(text, code)
 
     def run(self) -> None:
@@ -92,15 +94,15 @@ class Supervisor(abc.ABC):
         """At a second Ctrl-C the ranks are killed at once."""
         if self._signal:
             if number == signal.SIGINT and time.monotonic() > self._signalled_at + REPEAT_SECONDS:
-                self._stop(self._stations, signal.SIGKILL, 0)
+                self._stop(self._agents, signal.SIGKILL, 0)
             return
         self._signal, self._signalled_at = number, time.monotonic()
         if not self._failure():
             self._fail(f"the job was stopped by {name_of_signal(number)}", 128 + number)
 
     def pass_on(self, number: int) -> None:
-        for station in self._stations:
-            station.link.send({"kind": "signal", "number": number})
+        for agent in self._agents:
+            agent.link.send({"kind": "signal", "number": number})
 
     def _fail(self, text: str, code: int = 1) -> None:
         self._error = self._error or LaunchError(text, code)
@@ -110,83 +112,83 @@ class Supervisor(abc.ABC):
             self._fail("nothing reads the output any more", 128 + signal.SIGPIPE)
         return bool(self._error or self._signal)
 
-    def _order_start(self, station: Station, variables: Mapping[int, Mapping[str, str]]) -> None:
+    def _order_start(self, agent: AgentHandle, variables: Mapping[int, Mapping[str, str]]) -> None:
         """With each rank's own variables."""
         order = {
             "kind": "start",
             "command": list(self._plan.command),
             "folder": current_folder(),
             "terminals": self._console.terminals(),
-            "uses_table": not self._plan.uses_mpi,
+            "uses_store": not self._plan.uses_mpi,
             "is_elastic": self._plan.limits is not None,
         }
         ranks = list(variables.items())
-        station.link.send({**order, "variables": dict(station.variables), "ranks": ranks})
+        agent.link.send({**order, "variables": dict(agent.variables), "ranks": ranks})
 
     def _end(self) -> None:
-        def open_stations() -> Iterator[Station]:
-            return (each for each in self._stations if each.link.is_open)
+        def open_agents() -> Iterator[AgentHandle]:
+            return (each for each in self._agents if each.link.is_open)
 
         number = 0 if self._has_ended_by_itself() else self._signal or signal.SIGTERM
-        self._stop(self._stations, number, STOP_SECONDS)
-        self._loop.run(lambda: all(each.has_answered for each in open_stations()), _ANSWER_SECONDS)
+        self._stop(self._agents, number, STOP_SECONDS)
+        self._loop.run(lambda: all(each.has_answered for each in open_agents()), _ANSWER_SECONDS)
         # An agent bounds its own time, and is heard meanwhile. Output may take any time.
-        while heard := [each for each in open_stations() if each.has_answered]:
-            for station in heard:
-                station.has_answered = False
+        while heard := [each for each in open_agents() if each.has_answered]:
+            for agent in heard:
+                agent.has_answered = False
             self._loop.run(lambda: not any(each.link.is_open for each in heard), _SILENCE_SECONDS)
-        for station in open_stations():
-            station.is_abandoned = True
-            station.link.close()
-        for station in self._stations:
-            for rank in station.ranks:
+        for agent in open_agents():
+            agent.is_abandoned = True
+            agent.link.close()
+        for agent in self._agents:
+            for rank in agent.ranks:
                 self._console.finish(rank)
 
-    def _stop(self, stations: list[Station], number: int, seconds: float) -> None:
-        for station in stations:
-            station.is_stopped = True
-            station.link.send({"kind": "stop", "number": number, "seconds": seconds})
+    def _stop(self, agents: list[AgentHandle], number: int, seconds: float) -> None:
+        for agent in agents:
+            agent.is_stopped = True
+            agent.link.send({"kind": "stop", "number": number, "seconds": seconds})
 
-    def _add(self, station: Station) -> None:
-        self._stations.append(station)
-        station.link.on_message = functools.partial(self._hear, station)
-        station.link.on_close = functools.partial(self._lose, station)
+    def _add(self, agent: AgentHandle) -> None:
+        self._agents.append(agent)
+        agent.link.on_message = functools.partial(self._hear, agent)
+        agent.link.on_close = functools.partial(self._lose, agent)
 
-    def _hear(self, station: Station, message: Header, body: bytes) -> None:
+    def _hear(self, agent: AgentHandle, message: Header, body: bytes) -> None:
         kind = message["kind"]
-        station.has_answered = station.is_stopped
+        agent.has_answered = agent.is_stopped
         if kind == "output":
             self._console.output(message["rank"], message["stream"], body)
         elif kind == "request":
-            self._answer(station, message, body)
+            self._answer(agent, message, body)
         elif kind == "exit":
             self._console.finish(message["rank"])
-            self._note_exit(station, message["rank"], End(message["code"], message["stopped"]))
+            self._note_exit(agent, message["rank"], End(message["code"], message["stopped"]))
         elif kind == "wants input":
-            self._loop.on_readable(0, functools.partial(self._send_input, station), _may_read_input)
+            self._loop.on_readable(0, functools.partial(self._send_input, agent), _may_read_input)
         elif kind == "warning":
-            self._console.say(f"on host {station.label}: {message['text']}")
+            self._console.say(f"on host {agent.label}: {message['text']}")
         elif kind == "error":
-            text = f"on host {station.label}: {message['text']}"
-            self._note_trouble(station, text, message["code"])
+            text = f"on host {agent.label}: {message['text']}"
+            self._note_trouble(agent, text, message["code"])
         elif kind == "hello":
-            station.hello = message
+            agent.hello = message
             if message["version"] == __version__:
-                return self._greet(station)
-            text = f"host {station.label} has Perseus {message['version']}, not {__version__}"
-            self._note_trouble(station, text, 1)
+                return self._greet(agent)
+            text = f"host {agent.label} has Perseus {message['version']}, not {__version__}"
+            self._note_trouble(agent, text, 1)
 
-    def _answer(self, station: Station, message: Header, body: bytes) -> None:
+    def _answer(self, agent: AgentHandle, message: Header, body: bytes) -> None:
         def reply(answer: Header, body: bytes) -> None:
-            station.link.send({**answer, "caller": message["caller"]}, body)
+            agent.link.send({**answer, "caller": message["caller"]}, body)
 
         with contextlib.suppress(BadMessageError):  # which is not the agent's fault
             self._serve(message["request"], body, reply)
 
     def _serve(self, request: Header, body: bytes, reply: Reply) -> None:
-        self._table.serve(request, body, reply)
+        self._store.serve(request, body, reply)
 
-    def _send_input(self, station: Station) -> None:
+    def _send_input(self, agent: AgentHandle) -> None:
         data = b""
         try:
             data = os.read(0, _INPUT_BYTES)
@@ -195,4 +197,4 @@ class Supervisor(abc.ABC):
         except OSError:
             pass
         self._loop.forget(0)
-        station.link.send({"kind": "input"}, data)
+        agent.link.send({"kind": "input"}, data)

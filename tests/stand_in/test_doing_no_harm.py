@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import nccl
+from perseus.transport import nccl
 from support import gpu, launchers
 from support.feed import Feed, assert_all_close, gradients_at
 from support.jobs import TWO_RANKS

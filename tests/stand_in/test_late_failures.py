@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
+from perseus.runtime import current
 from support import gpu
 from support.jobs import TWO_RANKS
 from support.training import OneOfTheRanks, network, sgd, train

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch.optim import grad_scaling, master_params, mixed_precision
 from stand_in.kept_apart import (
     BACKENDS,

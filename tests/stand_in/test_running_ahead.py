@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel as Ddp
 
 import perseus.torch.horovod as hvd
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch import cuda
 from perseus.torch.ddp import groups
 from perseus.torch.optim import ShardedOptimizer

@@ -60,7 +60,7 @@ def test_a_machine_without_nccl_falls_back_and_says_so(tmp_path):
     script = """
 import ctypes, torch
 import perseus.torch.horovod as hvd
-from perseus.job import nccl
+from perseus.transport import nccl
 from perseus.torch import cuda
 ctypes.CDLL("libcuda.so.1").stand_in_set(-1, b"foreign_memory", ctypes.c_long(1))
 nccl.likely_paths = list

@@ -14,8 +14,8 @@ from pathlib import Path
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.job import gloo, inside_host
 from perseus.torch.optim import ShardedOptimizer
+from perseus.transport import gloo, inside_host
 from support.reference import bits, values
 
 SAMPLES, BATCH, WIDTH = 61, 2, 5

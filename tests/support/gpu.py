@@ -16,10 +16,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from perseus.job import nccl
-from perseus.job.gpu import GpuSetup
-from perseus.job.inside_host import HostLinks
+from perseus.runtime.gpu import GpuSetup
 from perseus.torch import cuda
+from perseus.transport import nccl
+from perseus.transport.inside_host import HostLinks
 from support.processes import ROOT
 
 IS_REAL = bool(os.environ.get("TEST_REAL_GPU"))

@@ -14,12 +14,12 @@ import tempfile
 from pathlib import Path
 
 from perseus.errors import StartError
-from perseus.job import between_hosts
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import Link
 from perseus.launch.agent import PREAMBLE, family
 from perseus.launch.agent.service import Service
 from perseus.settings import SECRET_VARIABLE
+from perseus.transport import between_hosts
+from perseus.transport.loop import Loop
+from perseus.transport.messages import Link
 
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 

@@ -14,9 +14,9 @@ import tty
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import READ_BYTES, Link
 from perseus.launch.agent import family
+from perseus.transport.loop import Loop
+from perseus.transport.messages import READ_BYTES, Link
 
 # Beyond this, ranks wait for their output to be taken.
 _LARGEST_BACKLOG = 1 << 20

@@ -1,4 +1,4 @@
-"""Carries the ranks' requests to the launcher's table, so that meeting needs no open port."""
+"""Carries the ranks' requests to the launcher's store, so that meeting needs no open port."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import os
 import socket
 from pathlib import Path
 
-from perseus.job.meeting.client import SECRET_FILE, socket_path
-from perseus.job.meeting.handshake import Door
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import Header, Link
+from perseus.rendezvous.kv_client import SECRET_FILE, socket_path
+from perseus.transport.handshake import Door
+from perseus.transport.loop import Loop
+from perseus.transport.messages import Header, Link
 
 
 class Relay:

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 from perseus import __version__
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import Header, Link
-from perseus.job.placement import machine_id
 from perseus.launch.agent import STOP_SECONDS, current_folder, family
 from perseus.launch.agent.ranks import Ranks
 from perseus.launch.agent.relay import Relay
 from perseus.settings import AGENT_VARIABLE, RENDEZVOUS_VARIABLE
+from perseus.transport.loop import Loop
+from perseus.transport.messages import Header, Link
+from perseus.transport.placement import machine_id
 
 # With the launcher gone, ranks get this long to act on SIGTERM.
 _ORPHANED_SECONDS = 1.0
@@ -100,7 +100,7 @@ class Service:
             self._link.send({"kind": "warning", "text": text})
         environment = {**os.environ, **order["variables"], AGENT_VARIABLE: str(self._directory)}
         environment["PWD"] = current_folder()
-        if order["uses_table"]:
+        if order["uses_store"]:
             environment[RENDEZVOUS_VARIABLE] = str(self._directory)
         for rank, own in order["ranks"]:
             input_fd = self._input_of(rank)

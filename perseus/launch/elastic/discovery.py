@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Mapping
 
 from perseus.errors import LaunchError
-from perseus.job.meeting.loop import Loop
 from perseus.launch import hosts
 from perseus.launch.agent import family
 from perseus.launch.hosts import Host
 from perseus.launch.outcome import End
+from perseus.transport.loop import Loop
 
 _PAUSE_SECONDS = 1.0
 _POLL_SECONDS = 0.02

@@ -1,5 +1,5 @@
-"""Decides when the workers regroup, and tells each its place. perseus/job/elastic.py is the other
-end of these messages.
+"""Decides when the workers regroup, and tells each its place. perseus/runtime/elastic.py is the
+other end of these messages.
 
 A worker that calls `init()` waits at the *door*. Once a member is there its generation is *void*,
 and the next one forms when all the members that stay have come. Newcomers start beside the running
@@ -12,14 +12,14 @@ import math
 import time
 from collections.abc import Callable
 
-from perseus.job.meeting.messages import Header
-from perseus.job.meeting.table import Reply
-from perseus.job.placement import count
 from perseus.launch import places
 from perseus.launch.elastic.failures import Failures
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.elastic.offer import Offer
 from perseus.launch.elastic.workers import Worker, Workers, present
+from perseus.rendezvous.kv_store import Reply
+from perseus.transport.messages import Header
+from perseus.transport.placement import count
 
 # For more newcomers, so that one reset takes in all.
 _GATHERING_SECONDS = 30.0
@@ -203,7 +203,7 @@ class Generations:
         self._news, self._has_lost_one = {}, False
         self._short_since = self._changing_since = self._due_since = math.inf
         self._has_named_late = False
-        variables = places.of_ranks([each.station for each in chosen])
+        variables = places.of_ranks([each.agent for each in chosen])
         if self.number > 1:
             hosts = count(len({each.login for each in chosen}), "host")
             self._say(f"reset {self.number - 1}: {count(len(chosen), 'rank')} on {hosts}")

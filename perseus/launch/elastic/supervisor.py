@@ -10,11 +10,9 @@ from collections.abc import Callable
 
 from perseus import settings
 from perseus.errors import LaunchError
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import Header
-from perseus.job.meeting.table import Reply, Table
 from perseus.launch import places
 from perseus.launch.agent import STOP_SECONDS
+from perseus.launch.agents import AgentHandle
 from perseus.launch.elastic.discovery import Discovery
 from perseus.launch.elastic.failures import Failure, Failures
 from perseus.launch.elastic.generations import Generations, HopelessError
@@ -22,10 +20,12 @@ from perseus.launch.elastic.offer import Offer
 from perseus.launch.elastic.workers import Worker, Workers
 from perseus.launch.hosts import Host
 from perseus.launch.outcome import End
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
 from perseus.launch.ssh import SshStarter, ssh_command
-from perseus.launch.stations import Station
 from perseus.launch.supervisor import REPORT_SECONDS, Supervisor
+from perseus.rendezvous.kv_store import KeyValueStore, Reply
+from perseus.transport.loop import Loop
+from perseus.transport.messages import Header
 
 _TICK_SECONDS = 0.25
 _SIGNALS_FROM_OUTSIDE = (
@@ -37,8 +37,10 @@ _SIGNALS_FROM_OUTSIDE = (
 
 
 class ElasticSupervisor(Supervisor):
-    def __init__(self, plan: Plan, loop: Loop, table: Table, cleanup: contextlib.ExitStack) -> None:
-        super().__init__(plan, loop, table, cleanup)
+    def __init__(
+        self, plan: LaunchPlan, loop: Loop, store: KeyValueStore, cleanup: contextlib.ExitStack
+    ) -> None:
+        super().__init__(plan, loop, store, cleanup)
         assert plan.limits
         self._limits = plan.limits
         self._starter = SshStarter(plan, loop, self._console, cleanup)
@@ -51,7 +53,7 @@ class ElasticSupervisor(Supervisor):
         self._numbers = itertools.count()
         self._has_launched = self._is_over = False
         self._discovery: Discovery | None = None
-        self._cleanups: dict[Station, contextlib.ExitStack] = {}
+        self._cleanups: dict[AgentHandle, contextlib.ExitStack] = {}
         self._departed: list[Worker] = []  # in this generation, with code 0
         self._verdict: Callable[[], LaunchError] | None = None  # worded when all output is in
         self._timeout = settings.read_one(plan.environment(), "timeout")
@@ -92,8 +94,8 @@ class ElasticSupervisor(Supervisor):
         self._verdict = self._verdict or (lambda: self._failures.error(reason, generation, culprit))
 
     def _close(self) -> None:
-        for station in list(self._cleanups):
-            self._cleanups.pop(station).close()
+        for agent in list(self._cleanups):
+            self._cleanups.pop(agent).close()
 
     def _update(self) -> bool:
         """After each event. Returns whether the job is over."""
@@ -110,11 +112,11 @@ class ElasticSupervisor(Supervisor):
         generations.update()
         if generations.number > before:
             self._departed.clear()
-            self._table.forget(f"generation {before}/")
-        for station in self._stations:
-            stays = any(each.station is station for each in self._workers)
-            if station in self._cleanups and not stays:
-                self._retire(station)
+            self._store.forget(f"generation {before}/")
+        for agent in self._agents:
+            stays = any(each.agent is agent for each in self._workers)
+            if agent in self._cleanups and not stays:
+                self._retire(agent)
         return False
 
     def _has_ended(self) -> bool:
@@ -141,29 +143,27 @@ class ElasticSupervisor(Supervisor):
         for login, vacant in self._workers.vacancies(slots).items():
             host, numbers = Host(login, len(vacant)), [next(self._numbers) for _ in vacant]
             cleanup = contextlib.ExitStack()
-            station = self._starter.start_agent(
-                host, ssh_command(self._plan, host), numbers, cleanup
-            )
-            self._cleanups[station] = cleanup
-            self._add(station)
+            agent = self._starter.start_agent(host, ssh_command(self._plan, host), numbers, cleanup)
+            self._cleanups[agent] = cleanup
+            self._add(agent)
             for number, slot in zip(numbers, vacant):
-                self._workers.by_number[number] = Worker(number, login, slot, station)
-            self._loop.after(self._plan.seconds_to_start, lambda s=station: self._expect(s))  # type: ignore[misc]
+                self._workers.by_number[number] = Worker(number, login, slot, agent)
+            self._loop.after(self._plan.seconds_to_start, lambda s=agent: self._expect(s))  # type: ignore[misc]
 
-    def _expect(self, station: Station) -> None:
-        if not station.hello and station in self._cleanups:
+    def _expect(self, agent: AgentHandle) -> None:
+        if not agent.hello and agent in self._cleanups:
             seconds = self._plan.seconds_to_start
-            self._lose_workers_of(station, f"did not start within {seconds:g} s (--start-timeout)")
+            self._lose_workers_of(agent, f"did not start within {seconds:g} s (--start-timeout)")
 
-    def _greet(self, station: Station) -> None:
+    def _greet(self, agent: AgentHandle) -> None:
         """Until `init()` has told them better, the workers' variables say what is likely."""
-        self._console.add(station.ranks)
+        self._console.add(agent.ranks)
         everyone = list(self._workers)
-        own = [each for each in everyone if each.station is station]
+        own = [each for each in everyone if each.agent is agent]
         for worker in own:
             self._offer.note_reached(worker.login)
-        likely = places.of_ranks([each.station for each in everyone])
-        threads = places.threads_of(station, [each.station for each in everyone], self._plan)
+        likely = places.of_ranks([each.agent for each in everyone])
+        threads = places.threads_of(agent, [each.agent for each in everyone], self._plan)
         variables = {
             each.number: {
                 **likely[everyone.index(each)],
@@ -173,7 +173,7 @@ class ElasticSupervisor(Supervisor):
             }
             for each in own
         }
-        self._order_start(station, variables)
+        self._order_start(agent, variables)
 
     def _serve(self, request: Header, body: bytes, reply: Reply) -> None:
         if request["kind"] != "elastic":
@@ -205,9 +205,9 @@ class ElasticSupervisor(Supervisor):
                     words = f"is frozen or cut off: it has been silent for {self._timeout:g} s"
                     self._note_failure(worker, End(None), words=words)
 
-    def _note_exit(self, station: Station, rank: int, end: End) -> None:
+    def _note_exit(self, agent: AgentHandle, rank: int, end: End) -> None:
         worker = self._workers.by_number.pop(rank)
-        self._table.note_exit(rank, station.label)
+        self._store.note_exit(rank, agent.label)
         if worker.is_dismissed or self._is_over:
             return
         if end.code != 0:
@@ -219,24 +219,24 @@ class ElasticSupervisor(Supervisor):
         else:
             self._drop(worker, "has exited before it was taken in")
 
-    def _note_trouble(self, station: Station, text: str, code: int) -> None:
-        self._lose_workers_of(station, f"did not start: {text}", code)
+    def _note_trouble(self, agent: AgentHandle, text: str, code: int) -> None:
+        self._lose_workers_of(agent, f"did not start: {text}", code)
 
-    def _lose(self, station: Station) -> None:
+    def _lose(self, agent: AgentHandle) -> None:
         if self._is_over:
             return
-        if not station.is_stopped:
-            words = (station.last_words() or "the connection ended").splitlines()[-1]
+        if not agent.is_stopped:
+            words = (agent.last_words() or "the connection ended").splitlines()[-1]
             self._lose_workers_of(
-                station, f"{'was lost' if station.hello else 'did not start'}: {words}"
+                agent, f"{'was lost' if agent.hello else 'did not start'}: {words}"
             )
-        self._forget(station)
+        self._forget(agent)
 
-    def _lose_workers_of(self, station: Station, words: str, code: int = 1) -> None:
+    def _lose_workers_of(self, agent: AgentHandle, words: str, code: int = 1) -> None:
         for worker in self._workers:
-            if worker.station is station:
+            if worker.agent is agent:
                 self._note_failure(
-                    worker, End(None if station.hello and code == 1 else code), words=words
+                    worker, End(None if agent.hello and code == 1 else code), words=words
                 )
 
     def _note_failure(
@@ -287,24 +287,24 @@ class ElasticSupervisor(Supervisor):
         if self._offer.is_rubbish:
             self._console.say("warning: no listed host can be reached; the last good list stands")
 
-    def _retire(self, station: Station) -> None:
+    def _retire(self, agent: AgentHandle) -> None:
         """Its workers get the time to leave by themselves."""
 
         def stop() -> None:
-            has_workers = any(rank in self._workers.by_number for rank in station.ranks)
-            self._stop([station], signal.SIGTERM if has_workers else 0, STOP_SECONDS)
-            self._loop.after(STOP_SECONDS + REPORT_SECONDS, lambda: self._forget(station))
+            has_workers = any(rank in self._workers.by_number for rank in agent.ranks)
+            self._stop([agent], signal.SIGTERM if has_workers else 0, STOP_SECONDS)
+            self._loop.after(STOP_SECONDS + REPORT_SECONDS, lambda: self._forget(agent))
 
-        if not station.is_retiring:
-            station.is_retiring = True
+        if not agent.is_retiring:
+            agent.is_retiring = True
             self._loop.after(REPORT_SECONDS, stop)
 
-    def _forget(self, station: Station) -> None:
-        if self._is_over or station not in self._cleanups:
+    def _forget(self, agent: AgentHandle) -> None:
+        if self._is_over or agent not in self._cleanups:
             return
-        station.is_abandoned = station.link.is_open
-        self._stations.remove(station)
-        self._cleanups.pop(station).close()
-        for number in station.ranks:
+        agent.is_abandoned = agent.link.is_open
+        self._agents.remove(agent)
+        self._cleanups.pop(agent).close()
+        for number in agent.ranks:
             self._workers.by_number.pop(number, None)
             self._console.remove(number)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping
 
-from perseus.job.meeting.table import Reply
-from perseus.launch.stations import Station
+from perseus.launch.agents import AgentHandle
+from perseus.rendezvous.kv_store import Reply
 
 
 @dataclasses.dataclass(eq=False)
@@ -14,7 +14,7 @@ class Worker:
     number: int  # in the order of launching. Unlike its rank, it never changes
     login: str
     slot: int
-    station: Station
+    agent: AgentHandle
     rank: int | None = None  # in the current generation, whose members have one
     door: Reply | None = None  # it waits in init() for the next generation
     error: str = ""  # which has brought it there
@@ -36,7 +36,7 @@ class Worker:
     def __str__(self) -> str:
         who = f"rank {self.rank}" if self.is_member else "a new worker"
         prefix = "" if self.rank == self.number else f" (output [{self.number}])"
-        return f"{who}{prefix} on host {self.station.label}"
+        return f"{who}{prefix} on host {self.agent.label}"
 
 
 class Workers:

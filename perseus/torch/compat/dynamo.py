@@ -29,7 +29,8 @@ def install() -> None:
 def _adapt() -> None:
     compiler = sys.modules[_COMPILER]
     rules = compiler.skipfiles if hasattr(compiler, "skipfiles") else compiler.trace_rules
-    rules.add("perseus.job")
+    for package in ("runtime", "rendezvous", "transport"):
+        rules.add(f"perseus.{package}")
     rules.add("perseus.torch")
     if release.is_before(2, 3):
         _keep_step_hooks(compiler.eval_frame.TorchPatcher)

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from perseus import settings, strategy
-from perseus.job.placement import list_ranks
-from perseus.job.store import own_part
+from perseus.rendezvous.torch_store import own_part
 from perseus.torch.compat.distributed import DdpModel
 from perseus.torch.ddp import groups, hand_over
 from perseus.torch.ddp.hook import Hook, say_why_not
+from perseus.transport.placement import list_ranks
 
 
 class RollCall:

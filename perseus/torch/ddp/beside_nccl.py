@@ -13,7 +13,7 @@ _has_had_group = False
 
 
 def install() -> None:
-    from perseus.job import nccl
+    from perseus.transport import nccl
 
     nccl.is_used_by_torch = _is_used_by_torch
     distributed.wrap_making_of_groups(_make_group)
@@ -39,7 +39,7 @@ def _make_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def apply_interface() -> None:
     """Before torch may make its first communicator. A bad value is reported when a job starts."""
     from perseus import settings
-    from perseus.job import nccl
+    from perseus.transport import nccl
 
     chosen = settings.read_or_none(os.environ, "nccl_interfaces") or ()
     if nccl.use_interfaces(chosen) and any(map(distributed.may_have_connected, _groups_on_nccl())):

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from perseus.job.communicators import Communicator
-from perseus.job.of_group import GroupJob, seconds_of
-from perseus.job.startup import Job
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND
+from perseus.torch.ddp.group_job import GroupJob, seconds_of
 
 # Besides NCCL's. MPI's has no store, and those that only pretend have no ranks behind theirs.
 _BACKENDS_WITH_STORE = {"gloo", "ucc", BACKEND}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from perseus.job import summary
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime import summary
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.settings import GpuTransport, ReplicaCheck, Settings, Wire
 from perseus.torch import cuda
 from perseus.torch.compat import distributed

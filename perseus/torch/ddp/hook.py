@@ -15,8 +15,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from perseus import settings, strategy
 from perseus._core import Kind
 from perseus.errors import SettingsError
-from perseus.job import summary
-from perseus.job.communicators import Communicator
+from perseus.runtime import summary
+from perseus.runtime.communicators import Communicator
 from perseus.settings import LogLevel
 from perseus.torch import algorithms, cuda, sync  # noqa: F401  they register themselves
 from perseus.torch.compat import autograd, dynamo

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch.horovod import reduce_ops
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.differentiable import Call, Tensors

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from perseus.errors import HorovodInternalError
-from perseus.job import current, elastic
+from perseus.runtime import current, elastic
 from perseus.strategy import Strategy
 from perseus.torch.horovod.process_sets import ProcessSet as ProcessSet
 from perseus.torch.horovod.process_sets import (

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perseus._core import Kind, ReduceOp
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import collectives, handles, rows
 from perseus.torch.ops.handles import Handle
 from perseus.torch.ops.options import AVERAGE, ReduceOptions

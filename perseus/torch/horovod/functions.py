@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from perseus._core import Kind
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
 from perseus.torch.horovod.state import broadcast_optimizer_state, broadcast_parameters
 from perseus.torch.ops import objects

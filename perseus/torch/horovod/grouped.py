@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch.horovod import arguments, differentiable
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.differentiable import Call

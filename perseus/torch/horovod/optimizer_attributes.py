@@ -6,7 +6,7 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch.compat import names
 from perseus.torch.horovod.optimizer_options import ranks_of
 from perseus.torch.horovod.process_sets import ProcessSet, global_process_set

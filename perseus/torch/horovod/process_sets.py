@@ -9,8 +9,8 @@ from typing import Any
 
 from perseus._core import Kind
 from perseus.errors import BadCallError
-from perseus.job import current
-from perseus.job.communicators import Communicator, Listing, Ranks
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator, Listing, Ranks
 from perseus.torch.ops import handles, objects
 
 _CHANGE = "changing the process sets"

@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from perseus._core import Compress, ReduceOp
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import adasum
 from perseus.torch.ops.options import ReduceOptions
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch.horovod import layouts, placeholders
 from perseus.torch.ops import collectives, objects
 from perseus.torch.optim import extensions

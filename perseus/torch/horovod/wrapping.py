@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from perseus.errors import SettingsError
-from perseus.job import current
-from perseus.job.startup import Job
+from perseus.runtime import current
+from perseus.runtime.job import Job
 from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
 from perseus.torch.compat import grad_scaler
 from perseus.torch.horovod import placeholders, reduce_ops

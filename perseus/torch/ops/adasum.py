@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from perseus._core import Adasum
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import capabilities
 from perseus.torch.ops.options import ReduceOptions
 

@@ -12,9 +12,10 @@ import sys
 import torch.distributed as dist
 
 from perseus import _core, settings
-from perseus.job import current, mpi_library, nccl
-from perseus.job.rendezvous import Alone
+from perseus.rendezvous.base import Alone
+from perseus.runtime import current
 from perseus.torch import cuda
+from perseus.transport import mpi_library, nccl
 
 
 def cuda_built() -> bool:

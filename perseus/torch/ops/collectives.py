@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from perseus._core import Adasum, Kind
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import BAD_ARGUMENT, Handle, core_name, refuse
 from perseus.torch.ops.options import ReduceOptions

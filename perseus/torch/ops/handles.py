@@ -8,8 +8,8 @@ from typing import Any
 
 from perseus import _core
 from perseus._core import Kind
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch import cuda
 
 # What a call raises for arguments that it cannot take.

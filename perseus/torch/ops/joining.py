@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perseus._core import DType, ReduceOp
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch import cuda
 from perseus.torch.ops import collectives, tensors
 from perseus.torch.ops.options import MAXIMUM

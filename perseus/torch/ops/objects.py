@@ -14,8 +14,8 @@ import torch
 
 from perseus._core import Kind
 from perseus.errors import MismatchError
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import collectives, handles, rows
 from perseus.torch.ops.options import MAXIMUM
 

@@ -11,7 +11,7 @@ import torch
 
 from perseus._core import Adasum, Kind
 from perseus.errors import BadCallError
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch import cuda
 from perseus.torch.compat import names
 from perseus.torch.ops import handles, tensors

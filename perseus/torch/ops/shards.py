@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from perseus._core import Kind
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops import handles, tensors
 from perseus.torch.ops.handles import Handle
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from perseus.job import current
-from perseus.job.communicators import Communicator
+from perseus.runtime import current
+from perseus.runtime.communicators import Communicator
 from perseus.torch import cuda
 from perseus.torch.ops import collectives, objects, shards, tensors
 from perseus.torch.ops.options import ReduceOptions

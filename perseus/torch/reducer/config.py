@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 
 from perseus._core import Compress, DType, ReduceOp
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.settings import AUTO, Half, Settings, Wire
 from perseus.torch.ops.options import ReduceOptions
 

@@ -15,12 +15,12 @@ from typing import NoReturn
 import torch
 
 from perseus.errors import DivergenceError
-from perseus.job.placement import list_ranks
 from perseus.torch.ops import checksum, collectives, objects
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context
 from perseus.torch.reducer.vote import Flag, Number, Vote
+from perseus.transport.placement import list_ranks
 
 
 @dataclasses.dataclass

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from perseus.errors import HorovodInternalError, ShutdownError
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import autograd, grad_access
 from perseus.torch.compat.grad_access import Access

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from perseus.errors import HorovodInternalError
-from perseus.job import summary
+from perseus.runtime import summary
 from perseus.torch.reducer.bucket import Bucket
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context

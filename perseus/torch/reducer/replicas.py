@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from perseus.errors import DivergenceError
-from perseus.job.placement import list_ranks
 from perseus.settings import ReplicaCheck
 from perseus.torch.ops import checksum, objects
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.policy import SyncPolicy
 from perseus.torch.reducer.step_state import Context
 from perseus.torch.reducer.vote import Vote
+from perseus.transport.placement import list_ranks
 
 _LONGEST_WAIT = 10.0
 _RATES = "the learning rate"

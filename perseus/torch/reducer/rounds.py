@@ -19,7 +19,7 @@ import torch
 
 from perseus import _core
 from perseus.errors import HorovodInternalError
-from perseus.job import summary
+from perseus.runtime import summary
 from perseus.settings import AUTO, LogLevel
 from perseus.torch import cuda
 from perseus.torch.reducer import gpus, negotiation, policy

@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.torch.reducer import loss_scale
 from perseus.torch.reducer.config import Choice, ReducerConfig
 from perseus.torch.reducer.gradient import OWN, Gradient

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from perseus.job import summary
+from perseus.runtime import summary
 from perseus.settings import LogLevel
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM

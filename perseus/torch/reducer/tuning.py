@@ -12,13 +12,13 @@ import statistics
 import torch
 
 from perseus._core import ReduceOp
-from perseus.job import summary
-from perseus.job.placement import count
+from perseus.runtime import summary
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.layout import BucketLayout
 from perseus.torch.reducer.step_state import Context
+from perseus.transport.placement import count
 
 _WARM_ROUNDS = 2
 _TURNS = 5

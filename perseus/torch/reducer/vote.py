@@ -10,7 +10,7 @@ from collections.abc import Collection
 import torch
 
 from perseus._core import ReduceOp
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ops.options import ReduceOptions
 
 

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from perseus._core import Kind
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.settings import Settings, variable_of
 from perseus.torch.ops import adasum, collectives, handles
 from perseus.torch.reducer.config import ReducerConfig

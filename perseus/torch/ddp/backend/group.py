@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from perseus._core import Kind
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND, futures, operations

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from perseus.job import crash
-from perseus.job.of_group import GroupJob, call_at_exit, seconds_of
+from perseus.runtime import crash
 from perseus.torch.ddp.backend import futures
 from perseus.torch.ddp.backend.messages import Messages
+from perseus.torch.ddp.group_job import GroupJob, call_at_exit, seconds_of
 
 
 class Membership:

@@ -16,9 +16,9 @@ import torch
 
 from perseus import _core
 from perseus.errors import HorovodInternalError
-from perseus.job.communicators import Communicator
-from perseus.job.of_group import GroupJob
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ddp.backend import futures, operations, work
+from perseus.torch.ddp.group_job import GroupJob
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import Handle
 

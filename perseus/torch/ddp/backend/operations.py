@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from perseus import _core
 from perseus._core import ReduceOp
-from perseus.job.communicators import Communicator
+from perseus.runtime.communicators import Communicator
 from perseus.torch import cuda
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import Handle

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from perseus.errors import HostsUpdatedInterrupt
-from perseus.job import current, elastic
+from perseus.runtime import current, elastic
 from perseus.torch.horovod.elastic.copies import copy_of
 from perseus.torch.horovod.functions import broadcast_object
 from perseus.torch.ops import collectives

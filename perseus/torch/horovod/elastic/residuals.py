@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from perseus.job import current
+from perseus.runtime import current
 from perseus.torch.ops import objects
 from perseus.torch.reducer.reducer import Reducer
 from perseus.torch.reducer.residual import Amount, Residual

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from perseus.errors import BadCallError, HorovodInternalError, HostsUpdatedInterrupt, MismatchError
-from perseus.job import current, elastic
+from perseus.runtime import current, elastic
 from perseus.torch.horovod import basics
 from perseus.torch.horovod.elastic.base import State
 from perseus.torch.optim import grad_scaling

@@ -8,8 +8,8 @@ import socket
 from collections.abc import Sequence
 
 from perseus.errors import SettingsError, StartError
-from perseus.job.meeting import handshake
-from perseus.job.placement import Placement
+from perseus.transport import handshake
+from perseus.transport.placement import Placement
 
 _ATTEMPT_SECONDS = 5.0
 

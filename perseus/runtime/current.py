@@ -8,9 +8,9 @@ import threading
 from typing import Any
 
 from perseus import strategy
-from perseus.job import elastic, startup
-from perseus.job.communicators import Communicator
-from perseus.job.startup import Job
+from perseus.runtime import elastic, startup
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 
 _job: Job | None = None
 _lock = threading.RLock()

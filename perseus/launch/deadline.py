@@ -14,12 +14,12 @@ _STOP_SECONDS = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Result:
     failure: str  # empty after exit code 0
     output: str = ""
 
 
-def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) -> Outcome:
+def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) -> Result:
     # A pipe would stay open for as long as any grandchild lives.
     with tempfile.TemporaryFile("a+", errors="replace") as log:
         try:
@@ -32,7 +32,7 @@ def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) 
                 start_new_session=True,
             )
         except OSError as error:
-            return Outcome(f"cannot run {command[0]}: {error.strerror}")
+            return Result(f"cannot run {command[0]}: {error.strerror}")
         try:
             code = process.wait(seconds)
             failure = f"exit code {code}" if code > 0 else f"signal {-code}" if code else ""
@@ -41,7 +41,7 @@ def run(command: Sequence[str], seconds: float, environment: Mapping[str, str]) 
         finally:
             _stop(process)
         log.seek(0)
-        return Outcome(failure, log.read())
+        return Result(failure, log.read())
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

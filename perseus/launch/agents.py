@@ -11,18 +11,18 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 
 from perseus.errors import LaunchError
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import READ_BYTES, Header, Link
-from perseus.job.placement import host_label
 from perseus.launch.console import Console
-from perseus.launch.plan import Plan
+from perseus.launch.plan import LaunchPlan
+from perseus.transport.loop import Loop
+from perseus.transport.messages import READ_BYTES, Header, Link
+from perseus.transport.placement import host_label
 
 _WORDS_KEPT = 2000
 _EXIT_SECONDS = 3.0
 
 
 @dataclasses.dataclass(eq=False)
-class Station:
+class AgentHandle:
     """An agent."""
 
     link: Link
@@ -49,7 +49,7 @@ class Starter(abc.ABC):
     """Brings up an agent for every rank."""
 
     def __init__(
-        self, plan: Plan, loop: Loop, console: Console, cleanup: contextlib.ExitStack
+        self, plan: LaunchPlan, loop: Loop, console: Console, cleanup: contextlib.ExitStack
     ) -> None:
         self.is_hushed = False  # the job is being stopped, so complaints about that are noise
         self._plan = plan
@@ -58,14 +58,14 @@ class Starter(abc.ABC):
         self._cleanup = cleanup
 
     @abc.abstractmethod
-    def start(self, on_station: Callable[[Station], None]) -> None: ...
+    def start(self, on_agent: Callable[[AgentHandle], None]) -> None: ...
 
     @abc.abstractmethod
     def absent(self) -> str:
         """Who has not come up, in words."""
 
     def failure(self) -> LaunchError | None:
-        """One that no station shows."""
+        """One that no agent shows."""
         return None
 
 

@@ -13,8 +13,8 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from perseus import _core
-from perseus.job.meeting import handshake
-from perseus.job.placement import Placement
+from perseus.transport import handshake
+from perseus.transport.placement import Placement
 
 
 class HostLinks:

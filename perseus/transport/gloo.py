@@ -16,8 +16,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from perseus.job.transport import Route, Transfers
-from perseus.job.waiter import Waiter
+from perseus.transport.base import Route, Transfers
+from perseus.transport.waiter import Waiter
 
 CONNECT_TIMEOUT = timedelta(seconds=120)
 # The control channel reports lost ranks. This only ends a wait on a link that broke on its own.

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perseus.errors import SettingsError, StartError
-from perseus.job.placement import host_label, list_ranks
-from perseus.job.transport import Route, Transport
+from perseus.transport.base import Route, Transport
+from perseus.transport.placement import host_label, list_ranks
 
 # Ranks may reach init() far apart, say when one of them downloads a data set first.
 START_TIMEOUT_SECONDS = 1800.0

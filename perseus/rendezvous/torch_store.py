@@ -13,9 +13,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from perseus.errors import StartError
-from perseus.job.gloo import GlooTransport
-from perseus.job.rendezvous import START_TIMEOUT_SECONDS, Rendezvous, place_among
-from perseus.job.transport import Route, Transport
+from perseus.rendezvous.base import START_TIMEOUT_SECONDS, Rendezvous, place_among
+from perseus.transport.base import Route, Transport
+from perseus.transport.gloo import GlooTransport
 
 _LONGEST_PAUSE = 0.05
 

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from perseus.job.meeting.loop import Loop
+from perseus.transport.loop import Loop
 
 LARGEST_MESSAGE = 16 << 20
 READ_BYTES = 1 << 18

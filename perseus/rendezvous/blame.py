@@ -10,10 +10,10 @@ from pathlib import Path
 
 from perseus import settings
 from perseus.errors import StartError
-from perseus.job.meeting.client import Client, Folder
-from perseus.job.meeting.table import Table
+from perseus.rendezvous.kv_client import Client, Scope
+from perseus.rendezvous.kv_store import KeyValueStore
 
-_FOLDER = "blame"
+_SCOPE = "blame"
 _SECONDS = 2.0  # the link to the launcher may be what broke
 
 
@@ -39,13 +39,13 @@ def tell_launcher(rank: int, size: int, cause: bytes) -> None:
     with contextlib.suppress(StartError, TimeoutError):
         client = Client.of_agent(Path(directory), _SECONDS)
         with contextlib.closing(client):
-            Folder(client, _FOLDER).append(str(rank), cause, _SECONDS)
+            Scope(client, _SCOPE).append(str(rank), cause, _SECONDS)
 
 
-def read(table: Table) -> dict[int, Blame]:
+def read(store: KeyValueStore) -> dict[int, Blame]:
     """By the rank that complains, in the order in which they did."""
     blames = {}
-    for key, value in table.folders[_FOLDER]:
+    for key, value in store.scopes[_SCOPE]:
         cause = value.decode(errors="replace")
         named = re.match(r"rank (\d+) ", cause)  # as a cause with a culprit begins
         if named and named[1] != key:

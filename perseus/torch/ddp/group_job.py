@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 from perseus import _core, settings, strategy
 from perseus.errors import HorovodInternalError
-from perseus.job import crash, startup
-from perseus.job.communicators import Communicator, Ranks
-from perseus.job.store import StoreRendezvous, own_part
+from perseus.rendezvous.torch_store import StoreRendezvous, own_part
+from perseus.runtime import crash, startup
+from perseus.runtime.communicators import Communicator, Ranks
 
 _LONGEST_TIMEOUT_SECONDS = 1e9  # more would overflow the core's clock
 

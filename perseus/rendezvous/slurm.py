@@ -1,4 +1,4 @@
-"""The tasks of an srun that offers no MPI. Rank 0 keeps the table, on a port that all derive."""
+"""The tasks of an srun that offers no MPI. Rank 0 keeps the store, on a port that all derive."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from collections.abc import Mapping, Sequence
 
 from perseus import settings
 from perseus.errors import SettingsError, StartError
-from perseus.job import between_hosts
-from perseus.job.meeting.client import Client
-from perseus.job.meeting.handshake import Door, greet
-from perseus.job.meeting.loop import Loop
-from perseus.job.meeting.messages import Link
-from perseus.job.meeting.table import Table
-from perseus.job.rendezvous import START_TIMEOUT_SECONDS, Rendezvous
-from perseus.job.through_table import SECONDS_BEFORE_A_NOTICE, TableRendezvous
+from perseus.rendezvous.base import START_TIMEOUT_SECONDS, Rendezvous
+from perseus.rendezvous.key_value import SECONDS_BEFORE_A_NOTICE, KeyValueRendezvous
+from perseus.rendezvous.kv_client import Client
+from perseus.rendezvous.kv_store import KeyValueStore
+from perseus.transport import between_hosts
+from perseus.transport.handshake import Door, greet
+from perseus.transport.loop import Loop
+from perseus.transport.messages import Link
 
 _PORTS = range(20000, 32000)  # below those that Linux hands out
 _PORTS_TRIED = 8
@@ -71,13 +71,13 @@ def _listen(step: _Step) -> socket.socket:
     return between_hosts.listen(address, step.ports[-1], True)
 
 
-def _keep_table(listener: socket.socket, own: socket.socket, secret: bytes, size: int) -> None:
-    loop, table = Loop(), Table()
+def _keep_store(listener: socket.socket, own: socket.socket, secret: bytes, size: int) -> None:
+    loop, store = Loop(), KeyValueStore()
 
     def serve(rank: int, connection: socket.socket) -> None:
         link = Link.over(loop, connection)
-        link.on_message = lambda request, body: table.serve(request, body, link.send)
-        link.on_close = lambda: table.note_exit(rank, "")
+        link.on_message = lambda request, body: store.serve(request, body, link.send)
+        link.on_close = lambda: store.note_exit(rank, "")
 
     serve(0, own)
     with contextlib.closing(Door(loop, listener, secret, serve, range(1, size))) as door:
@@ -85,13 +85,13 @@ def _keep_table(listener: socket.socket, own: socket.socket, secret: bytes, size
     loop.run(lambda: False)
 
 
-@functools.cache  # the table serves every init() of this process
+@functools.cache  # the key-value store serves every init() of this process
 def _connect(step: _Step, rank: int, size: int) -> Client:
     if rank == 0:
         own, served = socket.socketpair()
         arguments = (_listen(step), served, step.secret, size)
         threading.Thread(
-            target=_keep_table, args=arguments, name="perseus-table", daemon=True
+            target=_keep_store, args=arguments, name="perseus-store", daemon=True
         ).start()
         return Client(own, "rank 0")
     return Client(_call_rank_zero(step, rank), "rank 0")
@@ -129,6 +129,6 @@ def through_srun(
     environment: Mapping[str, str], rank: int, size: int, among: Sequence[int] | None
 ) -> Rendezvous:
     step = _describe(environment)
-    rendezvous = TableRendezvous(_connect(step, rank, size), rank, size, among)
+    rendezvous = KeyValueRendezvous(_connect(step, rank, size), rank, size, among)
     rendezvous.master_address, rendezvous.store_port = step.address, step.ports[0]
     return rendezvous

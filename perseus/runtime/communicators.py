@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perseus import _core
-from perseus.job.transport import Transport
+from perseus.transport.base import Transport
 
 Ranks = tuple[int, ...]
 

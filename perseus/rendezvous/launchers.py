@@ -8,7 +8,7 @@ from typing import Any
 
 from perseus import settings
 from perseus.errors import SettingsError, StartError
-from perseus.job.rendezvous import Alone, Rendezvous, place_among
+from perseus.rendezvous.base import Alone, Rendezvous, place_among
 
 DEFAULT_MASTER_PORT = 6666
 
@@ -42,7 +42,7 @@ def meet(environment: Mapping[str, str], among: Any = None) -> Rendezvous:
     if from_mpi:
         return _through_mpi(environment, among)
     if tasks:
-        from perseus.job import slurm
+        from perseus.rendezvous import slurm
 
         rank, size = _rank_and_size(environment, "SLURM_PROCID", tasks)
         return slurm.through_srun(environment, rank, size, among)
@@ -63,14 +63,14 @@ def _variable_of_srun_tasks(environment: Mapping[str, str]) -> str | None:
 
 
 def _through_perseusrun(environment: Mapping[str, str], among: Sequence[int] | None) -> Rendezvous:
-    from perseus.job import store, through_table
+    from perseus.rendezvous import key_value, torch_store
 
     rank, size = _rank_and_size(environment, "HOROVOD_RANK", "HOROVOD_SIZE")
     directory = environment[settings.RENDEZVOUS_VARIABLE]
     if directory != environment.get(settings.AGENT_VARIABLE):  # the user's own directory
-        return store.through_directory(Path(directory), rank, size, among)
+        return torch_store.through_directory(Path(directory), rank, size, among)
     host = environment.get("HOROVOD_HOSTNAME")
-    return through_table.through_agent(Path(directory), host, rank, size, among)
+    return key_value.through_agent(Path(directory), host, rank, size, among)
 
 
 def _alone(among: Sequence[int] | None) -> Rendezvous:
@@ -97,7 +97,7 @@ def _rank_and_size(
 def _through_ddp_launcher(
     environment: Mapping[str, str], among: Sequence[int] | None
 ) -> Rendezvous:
-    from perseus.job import store
+    from perseus.rendezvous import torch_store
 
     rank, size = _rank_and_size(environment, "RANK", "WORLD_SIZE")
     if size == 1:
@@ -108,7 +108,9 @@ def _through_ddp_launcher(
         port = _whole_number(environment, "MASTER_PORT")
     else:
         port = settings.read_one(environment, "master_port") or DEFAULT_MASTER_PORT
-    return store.through_master(environment, environment["MASTER_ADDR"], port, rank, size, among)
+    return torch_store.through_master(
+        environment, environment["MASTER_ADDR"], port, rank, size, among
+    )
 
 
 def _through_mpi(environment: Mapping[str, str], among: Any) -> Rendezvous:
@@ -119,7 +121,7 @@ def _through_mpi(environment: Mapping[str, str], among: Any) -> Rendezvous:
 
         if not has_threads:
             mpi4py.rc.thread_level = "serialized"  # the lanes then take turns
-        from perseus.job.mpi import MpiRendezvous
+        from perseus.rendezvous.mpi import MpiRendezvous
     except (ImportError, RuntimeError) as error:
         raise StartError(f"mpirun started this job, but mpi4py cannot load MPI: {error}") from error
     return MpiRendezvous(

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterable
 
 from perseus.errors import StartError
-from perseus.job.meeting.loop import Loop
-from perseus.job.placement import list_ranks
+from perseus.transport.loop import Loop
+from perseus.transport.placement import list_ranks
 
 TIMEOUT_SECONDS = 60.0
 

@@ -11,46 +11,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from perseus import __version__, _core, settings
-from perseus.errors import HorovodInternalError, StartError
-from perseus.job import between_hosts, blame, crash, interfaces, launchers, nccl, summary, timeline
-from perseus.job.communicators import Communicators
-from perseus.job.gpu import GpuSetup
-from perseus.job.inside_host import HostLinks
-from perseus.job.placement import Placement, machine_id
-from perseus.job.rendezvous import Rendezvous
-from perseus.job.timeline import Timeline
-from perseus.job.transport import Route, Transport
+from perseus.errors import StartError
+from perseus.rendezvous import launchers
+from perseus.rendezvous.base import Rendezvous
+from perseus.runtime import crash, summary, timeline
+from perseus.runtime.communicators import Communicators
+from perseus.runtime.gpu import GpuSetup
+from perseus.runtime.job import Job
+from perseus.runtime.timeline import Timeline
+from perseus.transport import between_hosts, interfaces, nccl
+from perseus.transport.base import Route, Transport
+from perseus.transport.inside_host import HostLinks
+from perseus.transport.placement import Placement, machine_id
 
 _SHORTEST_TIME_SLICE = 100_000  # nanoseconds
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Job:
-    settings: settings.Settings
-    placement: Placement
-    engine: _core.Engine
-    rendezvous: Rendezvous
-    transports: list[Transport]
-    comms: Communicators
-    timeline: Timeline
-    host_labels: list[str]  # by rank
-    gpu: GpuSetup
-    process_id: int = dataclasses.field(default_factory=os.getpid)
-
-    def close(self) -> None:
-        try:
-            self.engine.shutdown()
-        finally:  # Ctrl-C ends the wait for the others, but the engine has stopped all the same
-            told, fault = self.engine.ending(), self.engine.fault()
-            if fault and not told:
-                line = f"perseus: at shutdown: {fault.decode(errors='replace')}"
-                summary.say(self.settings, line, settings.LogLevel.WARNING)
-            blame.tell_launcher(self.placement.rank, self.placement.size, told or fault)
-            for transport in self.transports:
-                transport.close()
-            self.rendezvous.close(bool(fault))
-        if self.engine.has_unheard_failure():  # the program may be about to save its weights
-            raise HorovodInternalError(fault.decode(errors="replace"))
 
 
 def start(environment: Mapping[str, str], among: Any = None) -> Job:

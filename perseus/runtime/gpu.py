@@ -6,9 +6,10 @@ import dataclasses
 from collections.abc import Sequence
 
 from perseus import _core
-from perseus.job import interfaces, nccl, summary
-from perseus.job.placement import Placement
+from perseus.runtime import summary
 from perseus.settings import Mode, Settings, Wire
+from perseus.transport import interfaces, nccl
+from perseus.transport.placement import Placement
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from perseus import __version__, strategy
 from perseus._core import GpuRoute
-from perseus.job.placement import Placement, count
-from perseus.job.rendezvous import Rendezvous
+from perseus.rendezvous.base import Rendezvous
 from perseus.settings import AUTO, IDLE_VARIABLES, Half, LogLevel, Mode, Settings, Wire, overruled
+from perseus.transport.placement import Placement, count
 
 _FP32 = "FP32"
 

@@ -1,4 +1,4 @@
-"""A rank's connection to the table."""
+"""A rank's connection to the key-value store."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from perseus.errors import StartError
-from perseus.job.meeting import handshake
-from perseus.job.meeting.messages import READ_BYTES, Header, Parser, encode
+from perseus.transport import handshake
+from perseus.transport.messages import READ_BYTES, Header, Parser, encode
 
 # In an agent's directory, which only its user can enter.
 SECRET_FILE = "secret"
@@ -60,7 +60,7 @@ class Client:
             self._connection.shutdown(socket.SHUT_RDWR)
 
     def ask(self, request: Header, body: bytes, seconds: float) -> tuple[Header, bytes]:
-        """Raises TimeoutError, or StartError if the table is gone."""
+        """Raises TimeoutError, or StartError if the key-value store is gone."""
         deadline = time.monotonic() + seconds
         with self._lock:
             self._requests += 1
@@ -85,8 +85,8 @@ class Client:
             self._parser.feed(data)
 
 
-class Folder:
-    """A copy of one of the table's folders, which grows as it is read."""
+class Scope:
+    """A copy of one of the key-value store's scopes, which grows as it is read."""
 
     def __init__(self, client: Client, name: str, writers: Collection[int] = ()) -> None:
         """`writers` are the launched ranks whose exit makes waiting pointless."""
@@ -97,8 +97,8 @@ class Folder:
         self._read = 0
 
     def append(self, key: str, value: bytes, seconds: float = handshake.TIMEOUT_SECONDS) -> int:
-        """Returns how many entries the folder then has."""
-        request = {"kind": "append", "folder": self._name, "key": key}
+        """Returns how many entries the scope then has."""
+        request = {"kind": "append", "scope": self._name, "key": key}
         return int(self._client.ask(request, value, seconds)[0]["count"])
 
     def wait(self, until: Callable[[], bool], seconds: float, count: int = 0) -> None:
@@ -115,7 +115,7 @@ class Folder:
 
     def read(self, until: int, seconds: float) -> bool:
         """Returns whether the copy is up to date."""
-        request = {"kind": "read", "folder": self._name, "start": self._read, "until": until}
+        request = {"kind": "read", "scope": self._name, "start": self._read, "until": until}
         request["exits_known"] = len(self._client.exited)
         answer, body = self._client.ask(request, b"", seconds)
         at = 0

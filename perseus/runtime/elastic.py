@@ -15,11 +15,11 @@ from typing import Any
 
 from perseus import settings, strategy
 from perseus.errors import HorovodInternalError, SettingsError, StartError
-from perseus.job import crash, startup
-from perseus.job.meeting.client import Client
-from perseus.job.meeting.messages import Header
-from perseus.job.startup import Job
-from perseus.job.through_table import TableRendezvous
+from perseus.rendezvous.key_value import KeyValueRendezvous
+from perseus.rendezvous.kv_client import Client
+from perseus.runtime import crash, startup
+from perseus.runtime.job import Job
+from perseus.transport.messages import Header
 
 # The launcher decides how long a wait lasts, and the agent ends this process if that is lost.
 _FOR_EVER = 1e8
@@ -124,7 +124,9 @@ class Worker:
 
         def start() -> None:
             try:
-                rendezvous = TableRendezvous(client, self._number, max(members) + 1, members, name)
+                rendezvous = KeyValueRendezvous(
+                    client, self._number, max(members) + 1, members, name
+                )
                 rendezvous.given_host, rendezvous.is_elastic = environment["HOROVOD_HOSTNAME"], True
                 started.set_result(startup.start_at(rendezvous, environment))
             except BaseException as error:

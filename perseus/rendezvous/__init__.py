@@ -1,0 +1,1 @@
+"""How ranks find each other: which launcher started them, and the store that it offers."""

@@ -1,0 +1,46 @@
+"""What a rank holds while its job runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+
+from perseus import _core, settings
+from perseus.errors import HorovodInternalError
+from perseus.rendezvous import blame
+from perseus.rendezvous.base import Rendezvous
+from perseus.runtime import summary
+from perseus.runtime.communicators import Communicators
+from perseus.runtime.gpu import GpuSetup
+from perseus.runtime.timeline import Timeline
+from perseus.transport.base import Transport
+from perseus.transport.placement import Placement
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    settings: settings.Settings
+    placement: Placement
+    engine: _core.Engine
+    rendezvous: Rendezvous
+    transports: list[Transport]
+    comms: Communicators
+    timeline: Timeline
+    host_labels: list[str]  # by rank
+    gpu: GpuSetup
+    process_id: int = dataclasses.field(default_factory=os.getpid)
+
+    def close(self) -> None:
+        try:
+            self.engine.shutdown()
+        finally:  # Ctrl-C ends the wait for the others, but the engine has stopped all the same
+            told, fault = self.engine.ending(), self.engine.fault()
+            if fault and not told:
+                line = f"perseus: at shutdown: {fault.decode(errors='replace')}"
+                summary.say(self.settings, line, settings.LogLevel.WARNING)
+            blame.tell_launcher(self.placement.rank, self.placement.size, told or fault)
+            for transport in self.transports:
+                transport.close()
+            self.rendezvous.close(bool(fault))
+        if self.engine.has_unheard_failure():  # the program may be about to save its weights
+            raise HorovodInternalError(fault.decode(errors="replace"))

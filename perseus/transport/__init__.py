@@ -1,0 +1,1 @@
+"""The links between ranks, inside a host and between hosts."""
