@@ -1,8 +1,10 @@
 """Fast data-parallel training for PyTorch. Horovod's API is in `perseus.torch.horovod`.
 
 Importing this has DistributedDataParallel reduce its gradients with Perseus, and adds the backend
-"perseus" to torch.distributed.
+"perseus" to torch.distributed. An import through the `horovod` alias does neither.
 """
+
+import sys
 
 from perseus import _after_import
 
@@ -28,4 +30,9 @@ def _extend_torch() -> None:
     ddp.install()
 
 
-_after_import.call("torch", _extend_torch)
+if hasattr(sys.modules.get("horovod"), "_IS_ALIAS"):  # then that is what imports this
+    from perseus import _standby
+
+    _standby.begin()
+else:
+    _after_import.call("torch", _extend_torch)

@@ -19,15 +19,19 @@ def call(name: str, function: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Watch(name, function))
 
 
+def cancel(name: str) -> None:
+    sys.meta_path[:] = [x for x in sys.meta_path if not (isinstance(x, _Watch) and x.name == name)]
+
+
 class _Watch:
     """A finder that stays until the import has succeeded, since programs also just look."""
 
     def __init__(self, name: str, function: Callable[[], None]) -> None:
-        self._name, self._function = name, function
+        self.name, self._function = name, function
         self._is_asking = False  # another library's finder may ask all the others too
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._is_asking:
+        if name != self.name or self._is_asking:
             return None
         self._is_asking = True
         try:
@@ -38,7 +42,7 @@ class _Watch:
         finally:
             self._is_asking = False
         if spec and spec.loader:
-            spec.loader = _Loader(spec.loader, self._finish)  # type: ignore[assignment]
+            spec.loader = Loader(spec.loader, self._finish)  # type: ignore[assignment]
         return spec
 
     def _finish(self) -> None:
@@ -46,7 +50,9 @@ class _Watch:
         self._function()
 
 
-class _Loader:
+class Loader:
+    """Calls a function when the real one has run its module."""
+
     def __init__(self, real: Any, afterwards: Callable[[], None]) -> None:
         self._real, self._afterwards = real, afterwards
 

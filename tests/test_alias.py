@@ -12,6 +12,7 @@ import pytest
 import perseus
 from perseus import cli
 from perseus.alias import imports
+from support import launchers, warm
 from support.processes import Processes
 
 WHOSE = "import horovod.common.exceptions as errors; print(errors.__name__)"
@@ -61,6 +62,91 @@ assert not hasattr(horovod, "tensorflow")
 
 def test_every_name_is_the_very_module_of_perseus():
     Processes([[sys.executable, "-c", EVERY_NAME]], PYTHONPATH=str(imports.FOLDER)).succeed()
+
+
+LIBRARY = """
+import importlib, os, pickle, sys, threading
+import torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as Ddp
+
+def state():
+    parts = (dist, dist.distributed_c10d, dist.Backend, Ddp, torch.Tensor, sys.modules["builtins"])
+    names = [{name: id(each) for name, each in vars(part).items()} for part in parts]
+    return names, list(dist.Backend.backend_list), dict(os.environ), threading.active_count()
+
+untouched = state()
+import horovod.torch as hvd
+"""
+NOT_ASKING = """
+from horovod.torch.compression import Compression
+import horovod.common.util, horovod.runner, inspect, importlib.util
+importlib.import_module("horovod.torch.elastic")
+assert pickle.loads(pickle.dumps(Compression.fp16)) is Compression.fp16
+assert not hasattr(hvd, "nothing") and inspect.stack() and importlib.util.find_spec("perseus")
+assert state() == untouched
+"""
+WAYS_TO_ASK = [
+    "import perseus",
+    "import perseus.torch.horovod as hvd",
+    "from perseus.torch.horovod import init",
+    "from perseus import Strategy",
+    "from perseus.check.finding import __name__ as not_yet_loaded",
+    "; ".join(f"name{number} = 0" for number in range(300)) + "; import perseus",
+    *['importlib.import_module("perseus")'] * (sys.version_info >= (3, 11)),
+]
+
+
+def with_alias(program, launcher=launchers.alone, size=1):
+    command = [warm.python(), "-c", program]
+    return Processes(launcher(size, command), PYTHONPATH=str(imports.FOLDER)).succeed()
+
+
+def test_only_the_programs_own_import_extends_torch():
+    with_alias(
+        f"""{LIBRARY}{NOT_ASKING}
+for line in {WAYS_TO_ASK}:
+    if not os.fork():
+        exec(line, {{"__name__": "__main__", "importlib": importlib}})
+        os._exit("perseus" not in dist.Backend.backend_list or state()[0] == untouched[0])
+    assert not os.wait()[1], line
+"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [("", ""), ("import perseus", ""), ("", "import perseus")]
+)
+def test_ddp_is_served_only_when_asked_for_and_horovods_api_always(before, after):
+    program = f"""{before}{LIBRARY}{after}
+dist.init_process_group("gloo")
+model = Ddp(torch.nn.Linear(1, 1, bias=False))
+model(torch.tensor([1.0 + dist.get_rank()])).backward()
+assert model.module.weight.grad == 1.5
+print("DDP is done", file=sys.stderr)
+dist.barrier()
+hvd.init()
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.zeros_(model.weight)
+optimizer = hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1))
+model(torch.tensor([1.0 + hvd.rank()])).backward()
+optimizer.step()
+assert model.weight == -1.5
+assert hasattr(Ddp.__init__, "__wrapped__") == {bool(before or after)}
+"""
+    output = with_alias(program, launchers.by_hand, 2)
+    assert ("2 ranks" in output.rpartition("DDP is done")[0]) == bool(before or after), output
+
+
+@pytest.mark.parametrize("package", ["horovod", "perseus"])
+def test_the_ranks_of_run_are_as_their_caller(package):
+    program = f"""
+import {package}, sys
+def is_watching():
+    import horovod
+    return any(getattr(each, "name", "") == "torch" for each in sys.meta_path)
+assert {package}.run(is_watching) == [{package == "perseus"}]
+"""
+    Processes([[sys.executable, "-c", program]], PYTHONPATH=str(imports.FOLDER)).succeed()
 
 
 class Environment:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from perseus import _standby
 from perseus.errors import LaunchError
 from perseus.launch.agent import python_command
 from perseus.launch.arguments import split_words
@@ -44,8 +45,10 @@ def main() -> None:
     task = Scope(client, "function")
     while not task.read(0, _SECONDS_FOR_A_PIECE):
         pass
-    path, call = pickle.loads(b"".join(task.entries.values()))
+    path, is_alias, call = pickle.loads(b"".join(task.entries.values()))
     task.entries.clear()
+    if is_alias:  # the caller has imported only `horovod`, so this has too
+        _standby.begin()
     sys.path[:0] = path  # so that the function's modules are found as the caller found them
     function, args, kwargs = pickle.loads(call)
     number = os.environ.get(WORKER_VARIABLE) or os.environ["HOROVOD_RANK"]
@@ -132,7 +135,8 @@ def run(
     )
     path = [] if executable else [os.path.abspath(each) for each in sys.path]
     store = KeyValueStore()
-    for piece in _pieces(pickle.dumps((path, _pickled((func, args, kwargs or {}))))):
+    call = _pickled((func, args, kwargs or {}))
+    for piece in _pieces(pickle.dumps((path, _standby.is_on(), call))):
         store.append("function", *piece)
     with contextlib.ExitStack() as cleanup:
         supervisor = (ElasticSupervisor if limits else FixedSupervisor)(

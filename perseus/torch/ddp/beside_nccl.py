@@ -7,15 +7,23 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
+
 from perseus.torch.compat import distributed
 
 _has_had_group = False
 
 
-def install() -> None:
+def watch() -> None:
+    """This much changes nothing in torch, and is needed under the alias too."""
     from perseus.transport import nccl
 
-    nccl.is_used_by_torch = _is_used_by_torch
+    if dist.is_available():
+        nccl.is_used_by_torch = _is_used_by_torch
+
+
+def install() -> None:
+    watch()
     distributed.wrap_making_of_groups(_make_group)
 
 

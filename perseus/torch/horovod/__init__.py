@@ -1,6 +1,7 @@
 """Horovod's PyTorch API: `import perseus.torch.horovod as hvd`."""
 
 from perseus.errors import DivergenceError, MismatchError, NonFiniteGradientError
+from perseus.torch.ddp import beside_nccl as _beside_nccl
 from perseus.torch.horovod import elastic
 from perseus.torch.horovod.basics import set_loss_scale
 from perseus.torch.horovod.functions import (
@@ -74,6 +75,8 @@ from perseus.torch.horovod.mpi_ops import (
 )
 from perseus.torch.horovod.optimizer import DistributedOptimizer
 from perseus.torch.horovod.sync_batch_norm import SyncBatchNorm
+
+_beside_nccl.watch()
 
 __all__ = [
     "Adasum",
