@@ -1,4 +1,4 @@
-"""Agreement, fusion and lanes: many operations in flight, submitted in any order."""
+"""Negotiation, fusion and lanes: many operations in flight, submitted in any order."""
 
 import gc
 import random

@@ -178,7 +178,7 @@ auto submit_allgather_into(Channel& channel, std::string type_name, size_t eleme
                            Address in, int64_t count, Address out, std::vector<uint64_t> room,
                            Place place, py::object owners, bool wait) {
   Request request = request_for(Kind::Allgather, {}, std::move(type_name), {count});
-  // If all send alike, agreement has compared the counts and they need not travel.
+  // If all send alike, negotiation has compared the counts and they need not travel.
   request.ragged = room != std::vector<uint64_t>(room.size(), count);
   if (!request.ragged) {
     element_bytes *= count;

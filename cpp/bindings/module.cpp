@@ -28,10 +28,11 @@ std::shared_ptr<Rank> start(const Topology& topology, Options options, int memor
                             std::vector<std::pair<int, int>> links,
                             const std::vector<py::object>& adapters, py::object gpu_setup) {
   options.gpu = gpu_options_from(gpu_setup);
-  Wiring wiring{std::make_shared<Mapping>(memory_fd, 0, Layout(topology, options).shared_bytes),
-                wake_fd,
-                std::move(links),
-                {}};
+  Wiring wiring{
+      std::make_shared<Mapping>(memory_fd, 0, MemoryLayout(topology, options).shared_bytes),
+      wake_fd,
+      std::move(links),
+      {}};
   for (const py::object& adapter : adapters) {
     wiring.transports.push_back(std::make_shared<PythonTransport>(adapter));
   }
@@ -148,7 +149,7 @@ void define_setup(py::module_& module) {
       .def_readwrite("reports_stalls", &Options::reports_stalls)
       .def("set_seconds", set_seconds, arg("timeout"), arg("stall_warning"), arg("stall_limit"));
   module.def("transport_bytes", [](const Topology& topology, const Options& options) {
-    return Layout(topology, options).transport_bytes;
+    return MemoryLayout(topology, options).transport_bytes;
   });
   // Python has neither call if it was built against an old C library, as conda's is.
   module.def("new_memory_fd",

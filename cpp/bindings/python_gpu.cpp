@@ -44,21 +44,22 @@ GpuOptions gpu_options_from(py::handle setup) {
   options.before_connecting = [setup](bool orders_launches) {
     call_python([&] { setup.attr("before_connecting")(orders_launches); });
   };
-  options.announce = [setup](const Route& route) {
-    if (route.way != Route::kAlone) call_python([&] { setup.attr("announce")(route); });
+  options.announce = [setup](const GpuRoute& route) {
+    if (route.way != GpuRoute::kAlone) call_python([&] { setup.attr("announce")(route); });
   };
   return options;
 }
 
 void define_gpu(py::module_& module) {
-  py::class_<Route>(module, "GpuRoute")
-      .def_property_readonly("uses_nccl", [](const Route& r) { return r.way == Route::kNccl; })
-      .def_readonly("words", &Route::words)
-      .def_readonly("two_level", &Route::two_level)
-      .def_readonly("orders_launches", &Route::orders_launches)
-      .def_readonly("two_networks", &Route::two_networks)
-      .def_readonly("lanes", &Route::lanes)
-      .def_readonly("is_short_of_shared_memory", &Route::is_short_of_shared_memory);
+  py::class_<GpuRoute>(module, "GpuRoute")
+      .def_property_readonly("uses_nccl",
+                             [](const GpuRoute& r) { return r.way == GpuRoute::kNccl; })
+      .def_readonly("words", &GpuRoute::words)
+      .def_readonly("two_level", &GpuRoute::two_level)
+      .def_readonly("orders_launches", &GpuRoute::orders_launches)
+      .def_readonly("two_networks", &GpuRoute::two_networks)
+      .def_readonly("lanes", &GpuRoute::lanes)
+      .def_readonly("is_short_of_shared_memory", &GpuRoute::is_short_of_shared_memory);
   module.def("usable_driver_version", usable_driver_version);
   module.def("usable_nccl_version", usable_nccl_version);
 }

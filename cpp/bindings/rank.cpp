@@ -279,7 +279,7 @@ void Rank::say_farewell() {
 // Each set has a part of the host's memory file to itself, which costs nothing until it is used.
 void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapter, bool replays) {
   Engine& running = engine();
-  const size_t offset = layout_.shared_bytes + (id - 1) * layout_.lane_bytes;
+  const size_t offset = layout_.offset_of_set(id);
   running.add_set(
       id, ranks,
       {std::make_shared<Mapping>(memory_fd_.get(), offset, layout_.lane_bytes),

@@ -128,7 +128,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   pybind11::object borrowed_;
   PythonFillers fillers_;
   const std::shared_ptr<Alarm> alarm_ = std::make_shared<Alarm>();
-  const Layout layout_;
+  const MemoryLayout layout_;
   Descriptor memory_fd_;
   std::optional<Unseen> unseen_;
   std::unique_ptr<Engine> engine_;

@@ -42,7 +42,7 @@ struct Codec {
 
 // Sends each piece of a reduction compressed where that is asked for, and again in full if the
 // compressed sum was not finite. The originals are intact until a sum is accepted, and all ranks
-// see the same sum, so they take the same turn with no further agreement. A piece that keeps
+// see the same sum, so they take the same turn with no further negotiation. A piece that keeps
 // overflowing skips the first attempt for ever longer.
 class Backoff {
  public:

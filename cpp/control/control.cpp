@@ -2,7 +2,6 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <sstream>
@@ -18,13 +17,6 @@ constexpr Duration kPauseForRoom = std::chrono::milliseconds(1);
 constexpr Duration kLastFlush = std::chrono::seconds(1);
 constexpr const char* kSilence = " is frozen or cut off";
 
-Descriptor new_eventfd() {
-  const int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  Descriptor owned = Descriptor::duplicate(fd);
-  close(fd);
-  return owned;
-}
-
 int whole_milliseconds(Duration duration) {
   const auto count = std::chrono::ceil<std::chrono::milliseconds>(duration).count();
   return static_cast<int>(std::max<decltype(+count)>(count, 0));
@@ -33,16 +25,16 @@ int whole_milliseconds(Duration duration) {
 }  // namespace
 
 Control::Control(const Topology& topology, std::vector<Link> links, Board& board, Health& health,
-                 Duration timeout, Hooks hooks)
+                 const Wakeup& wakeup, Duration timeout, Hooks hooks)
     : topology_(topology),
       links_(std::move(links)),
       board_(board),
       health_(health),
+      wakeup_(wakeup),
       timeout_(timeout),
       beat_interval_(std::min(kLongestBeatInterval, timeout / kFewestBeatsInTimeout)),
       hooks_(std::move(hooks)),
-      relays_(topology.host_count() > 1 && topology.local_rank() == 0),
-      wake_(new_eventfd()) {
+      relays_(topology.host_count() > 1 && topology.local_rank() == 0) {
   if (relays_ && topology.rank() == 0) {
     host_tally_memory_ = std::make_unique<Mapping>(Tally::bytes_needed(topology.host_count()));
     host_tally_.emplace(host_tally_memory_->data(), topology.host_count(), &Ticket::hosts_needed);
@@ -52,15 +44,13 @@ Control::Control(const Topology& topology, std::vector<Link> links, Board& board
 
 Control::~Control() {
   stopping_.store(true);
-  wake();
+  wakeup_.ring();
   thread_.join();
 }
 
 bool Control::is_silence(const std::string& cause) {
   return cause.find(kSilence) != std::string::npos;
 }
-
-void Control::wake() const { eventfd_write(wake_.get(), 1); }
 
 void Control::run() {
   try {
@@ -104,7 +94,7 @@ void Control::wait_for_events(Duration limit) {
     watched.push_back(
         {link.fd(), static_cast<short>(POLLIN | (link.has_unsent() ? POLLOUT : 0)), 0});
   }
-  watched.push_back({wake_.get(), POLLIN, 0});
+  watched.push_back({wakeup_.fd(), POLLIN, 0});
   if (relays_) watched.push_back({board_.wake_fd(), POLLIN, 0});
   if (poll(watched.data(), watched.size(), whole_milliseconds(limit)) <= 0) return;
   for (size_t i = 0; i < watched.size(); ++i) {

@@ -8,15 +8,16 @@
 #include <thread>
 #include <vector>
 
-#include "agreement/board.h"
 #include "control/link.h"
+#include "negotiation/board.h"
 #include "support/mapping.h"
 
 namespace perseus {
 
 // A rank's thread on the control channel: a tree of links from each rank to its host's leader, and
 // from each leader to rank 0. Heartbeats and failures cross every link. Between hosts the links
-// also carry agreement: leaders report what their boards have ready, and rank 0 tallies the hosts.
+// also carry negotiation: leaders report what their boards have ready, and rank 0 tallies the
+// hosts.
 class Control {
  public:
   struct Hooks {
@@ -26,16 +27,14 @@ class Control {
     std::function<bool()> lanes_are_full;
   };
 
+  // `wakeup` has the thread look at the health and the lanes again.
   Control(const Topology& topology, std::vector<Link> links, Board& board, Health& health,
-          Duration timeout, Hooks hooks);
+          const Wakeup& wakeup, Duration timeout, Hooks hooks);
   // Sends what is left, and closes the links.
   ~Control();
 
   // Whether a cause of failure, this rank's or one that was passed on, is that a rank fell silent.
   static bool is_silence(const std::string& cause);
-
-  // Has the thread look at the health and the lanes again.
-  void wake() const;
 
  private:
   void run();
@@ -53,6 +52,7 @@ class Control {
   std::vector<Link> links_;
   Board& board_;
   Health& health_;
+  const Wakeup& wakeup_;
   Duration timeout_;
   Duration beat_interval_;
   Hooks hooks_;
@@ -60,7 +60,6 @@ class Control {
   std::unique_ptr<Mapping> host_tally_memory_;
   std::optional<Tally> host_tally_;              // on rank 0 only
   std::deque<std::vector<Ticket>> unpublished_;  // batches that wait for room in the log
-  Descriptor wake_;
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 };

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "agreement/ticket.h"
+#include "negotiation/ticket.h"
 
 namespace perseus {
 

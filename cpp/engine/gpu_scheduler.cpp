@@ -34,25 +34,33 @@ int device_of(const Operations& operations) { return operations.front()->request
 
 }  // namespace
 
-GpuScheduler::GpuScheduler(const Options& options, int concurrency, const Health& health,
-                           Timeline& timeline, Services services)
+GpuScheduler::GpuScheduler(const Options& options, int concurrency, std::mutex& mutex,
+                           Health& health, Timeline& timeline, ProcessSets& sets,
+                           Negotiator& negotiator, Executor& executor)
     : options_(options),
+      mutex_(mutex),
       health_(health),
       timeline_(timeline),
-      engine_(std::move(services)),
+      sets_(sets),
+      negotiator_(negotiator),
+      executor_(executor),
       gpu_(options.gpu, options.timeout, concurrency, health, timeline, hooks()) {}
 
 GpuHooks GpuScheduler::hooks() {
   const auto agree = [this](uint32_t set, uint64_t number, std::function<void()> resume) {
-    std::lock_guard lock(engine_.mutex);
+    std::lock_guard lock(mutex_);
     continue_later(set, continuation_key(kResend, set, number), {{}, std::move(resume)});
   };
   const auto report_stall = [this] {
-    std::lock_guard lock(engine_.mutex);
+    std::lock_guard lock(mutex_);
     if (launched_ > 0 && !health_.failed())
-      engine_.post({Ticket::kGpuStall, 0, Ticket::kImmediate});
+      negotiator_.post({Ticket::kGpuStall, 0, Ticket::kImmediate});
   };
-  return {agree, engine_.fail, report_stall};
+  const auto fail = [this](const std::exception& error) {
+    health_.await_diagnosis();
+    health_.fail_here(error);
+  };
+  return {agree, fail, report_stall};
 }
 
 void GpuScheduler::note_submitted(const OperationPtr& operation) {
@@ -70,7 +78,7 @@ void GpuScheduler::note_submitted(const OperationPtr& operation) {
   }
   for (const GpuPlace& place : operation->places) {
     if (place.device == gpu_.home() || std::exchange(has_told_of_several_gpus_, true)) continue;
-    engine_.post({Ticket::kSeveralGpus, 0, Ticket::kImmediate});
+    negotiator_.post({Ticket::kSeveralGpus, 0, Ticket::kImmediate});
   }
 }
 
@@ -90,10 +98,10 @@ Operations GpuScheduler::unconfirmed() const {
 bool GpuScheduler::apply(const Ticket& decision) {
   if (decision.key == Ticket::kSeveralGpus) return some_rank_has_several_gpus_ = true;
   if (decision.key == Ticket::kGpuStall) {
-    engine_.push({{}, [this, position = program_order_.count](Lane& lane, const Operations&) {
-                    gpu_.examine_stall(lane, position);
-                    return std::exception_ptr();
-                  }});
+    executor_.push({{}, [this, position = program_order_.count](Lane& lane, const Operations&) {
+                      gpu_.examine_stall(lane, position);
+                      return std::exception_ptr();
+                    }});
     return true;
   }
   if (continuations_.empty()) return false;
@@ -106,7 +114,7 @@ void GpuScheduler::schedule(Operations group) {
   const Request& request = group.front()->request;
   const bool needs_rows = request.sizes_output_late() && !request.has_output;
   if (needs_rows || some_rank_has_several_gpus_) return locate(std::move(group));
-  const Topology& topology = engine_.set(request.set).topology;
+  const Topology& topology = sets_.at(request.set).topology;
   const auto collective = std::make_shared<Collective>(collective_of(topology, group));
   if (request.has_output)
     place_output(*collective, request, std::vector<uint64_t>(topology.size(), 1));
@@ -148,7 +156,7 @@ void GpuScheduler::locate(Operations group) {
   const auto hand_over = [this, set, key, resume](const Operations& operations) {
     continue_later(set, key, {operations, resume});
   };
-  engine_.push({std::move(group), run, hand_over, set});
+  executor_.push({std::move(group), run, hand_over, set});
 }
 
 void GpuScheduler::dispatch(Item item, const DeviceMap& devices) {
@@ -187,7 +195,7 @@ void GpuScheduler::advance(Line& line) {
       gpu_.run_through_host(lane, device_of(all), *collective, take_marks(all));
       return std::exception_ptr();
     };
-    engine_.push({std::move(item.operations), run, {}, line.set});
+    executor_.push({std::move(item.operations), run, {}, line.set});
   }
 }
 
@@ -210,11 +218,12 @@ void GpuScheduler::open_lane(Line& line) {
   };
   const uint64_t key = continuation_key(kOpened, line.id, line.lanes);
   const auto hand_over = [this, resume, key, set = line.set](const Operations&) {
-    --set_ups_;
+    negotiator_.release_log();
     continue_later(set, key, {{}, resume});
   };
-  ++set_ups_;
-  engine_.push({{}, run, hand_over, line.set});
+  // A set-up could else wait for a collective that a peer has not come to yet.
+  negotiator_.hold_log();
+  executor_.push({{}, run, hand_over, line.set});
 }
 
 int GpuScheduler::lanes_of(uint32_t set) const {
@@ -226,7 +235,7 @@ void GpuScheduler::launch_in_order(const OperationPtr& operation) {
   operation->is_in_order = true;
   note_submitted(operation);
   const uint32_t set = operation->request.set;
-  const Collective collective = collective_of(engine_.set(set).topology, {operation});
+  const Collective collective = collective_of(sets_.at(set).topology, {operation});
   program_order_.digest = Hash(program_order_.digest).add(operation->ticket.signature).value();
   launch(lines_.at({set, {}}), {{operation}, std::make_shared<Collective>(collective)},
          ++program_order_.count);
@@ -240,9 +249,9 @@ void GpuScheduler::launch(Line& line, const Item& item, uint64_t position) {
   Launcher::Work work{*line.circuit, std::min(lanes, line.lanes), std::move(*item.collective),
                       take_marks(operations)};
   work.launched = [this, operations](const std::vector<Mark>& ends, bool is_final) {
-    std::lock_guard lock(engine_.mutex);
+    std::lock_guard lock(mutex_);
     for (const OperationPtr& operation : operations) operation->note_launched(ends, is_final);
-    engine_.wake_callers();
+    executor_.wake_callers();
   };
   work.position = position;
   work.resends = operations.front()->request.resends;
@@ -255,22 +264,22 @@ void GpuScheduler::launch(Line& line, const Item& item, uint64_t position) {
 
 void GpuScheduler::launch(Launcher::Work work, const Operations& operations) {
   work.done = [this, operations](bool succeeded, const Launcher::Pieces& overflowed) {
-    std::lock_guard lock(engine_.mutex);
+    std::lock_guard lock(mutex_);
     --launched_;
     for (const OperationPtr& operation : operations) operation->overflowed = overflowed;
-    engine_.conclude(operations, succeeded ? nullptr : job_error());
+    executor_.conclude(operations, succeeded ? nullptr : health_.error());
   };
   if (gpu_.launcher().push(std::move(work))) {
     ++launched_;
   } else {
-    engine_.conclude(operations, job_error());
+    executor_.conclude(operations, health_.error());
   }
 }
 
 void GpuScheduler::continue_later(uint32_t set, uint64_t key, Continuation continuation) {
-  if (health_.failed()) return engine_.conclude(continuation.operations, job_error());
+  if (health_.failed()) return executor_.conclude(continuation.operations, health_.error());
   continuations_.emplace(key, std::move(continuation));
-  engine_.post(engine_.set(set).addressed({key, 0, 0}));
+  negotiator_.post(sets_.at(set).addressed({key, 0, 0}));
 }
 
 bool GpuScheduler::is_idle() const {
@@ -289,17 +298,13 @@ void GpuScheduler::on_failure() {
   if (!unconfirmed().empty()) options_.gpu.interrupt(health_.cause());
   for (auto& [key, line] : lines_) {
     for (const Item& item : std::exchange(line.waiting, {})) {
-      engine_.conclude(item.operations, job_error());
+      executor_.conclude(item.operations, health_.error());
     }
   }
   for (const auto& [key, continuation] : std::exchange(continuations_, {})) {
-    engine_.conclude(continuation.operations, job_error());
+    executor_.conclude(continuation.operations, health_.error());
   }
   gpu_.notice_failure();
-}
-
-std::exception_ptr GpuScheduler::job_error() const {
-  return std::make_exception_ptr(JobError(health_.cause()));
 }
 
 }  // namespace perseus

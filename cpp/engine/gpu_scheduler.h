@@ -4,9 +4,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "engine/options.h"
-#include "engine/process_set.h"
-#include "engine/task.h"
+#include "engine/executor.h"
 #include "gpu/gpu.h"
 
 namespace perseus {
@@ -21,19 +19,8 @@ namespace perseus {
 // Calls need the engine's lock, unless they say otherwise.
 class GpuScheduler {
  public:
-  // What it needs of the engine. All but `fail` are called with the lock held.
-  struct Services {
-    std::mutex& mutex;
-    std::function<const ProcessSet&(uint32_t)> set;
-    std::function<void(Task)> push;
-    std::function<void(const Ticket&)> post;
-    std::function<void(const Operations&, std::exception_ptr)> conclude;
-    std::function<void()> wake_callers;
-    std::function<void(const std::exception&)> fail;
-  };
-
-  GpuScheduler(const Options& options, int concurrency, const Health& health, Timeline& timeline,
-               Services services);
+  GpuScheduler(const Options& options, int concurrency, std::mutex& mutex, Health& health,
+               Timeline& timeline, ProcessSets& sets, Negotiator& negotiator, Executor& executor);
 
   // Needs no lock.
   Gpu& gpu() { return gpu_; }
@@ -58,9 +45,6 @@ class GpuScheduler {
   // Rises by the same amount on ranks that submit the same tickets to the whole job, in one order.
   uint64_t ticket_order() const { return ticket_order_; }
 
-  // The log must not be read meanwhile: a set-up could wait for a collective that a peer has not
-  // come to yet.
-  bool is_setting_up() const { return set_ups_ > 0; }
   bool is_idle() const;
 
   // When no rank runs anything for the set any more. Gpu::forget() then frees its memory.
@@ -102,18 +86,19 @@ class GpuScheduler {
   void launch(Line& line, const Item& item, uint64_t position = 0);
   void launch(Launcher::Work work, const Operations& operations);
   void continue_later(uint32_t set, uint64_t key, Continuation continuation);
-  std::exception_ptr job_error() const;
 
   const Options& options_;
-  const Health& health_;
+  std::mutex& mutex_;
+  Health& health_;
   Timeline& timeline_;
-  const Services engine_;
+  ProcessSets& sets_;
+  Negotiator& negotiator_;
+  Executor& executor_;
   Gpu gpu_;
 
   std::map<std::pair<uint32_t, DeviceMap>, Line> lines_;
   std::map<uint32_t, uint64_t> locate_counts_;  // by set
   std::unordered_map<uint64_t, Continuation> continuations_;
-  int set_ups_ = 0;
   size_t launched_ = 0;  // works that the launcher has
   ProgramOrder program_order_;
   uint64_t ticket_order_ = 0;

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <exception>
 
-#include "agreement/ticket.h"
 #include "engine/request.h"
+#include "negotiation/ticket.h"
 #include "support/bell.h"
 
 namespace perseus {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "agreement/board.h"
 #include "collectives/pipeline.h"
+#include "negotiation/board.h"
 #include "transport/shared_slots.h"
 
 namespace perseus {
@@ -23,12 +23,16 @@ constexpr size_t kLargestNetworkSlot = 2 << 20;
 constexpr microseconds kSpin{500};
 constexpr microseconds kLinger{200};
 
+bool is_crowded(const Topology& topology, const Options& options) {
+  return topology.local_size() > options.cores;
+}
+
 }  // namespace
 
-Layout::Layout(const Topology& topology, const Options& options) {
+MemoryLayout::MemoryLayout(const Topology& topology, const Options& options) {
   const int ranks = topology.local_size();
   const bool single_host = topology.host_count() == 1;
-  const bool crowded = ranks > options.cores;
+  const bool crowded = is_crowded(topology, options);
   const size_t network_slot =
       std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kPage * kPage);
 
@@ -38,10 +42,15 @@ Layout::Layout(const Topology& topology, const Options& options) {
   lane_bytes = SharedSlots::bytes_needed(ranks, single_host ? kCrowdedSlot : network_slot);
   shared_bytes = board_bytes + options.lanes * lane_bytes;
   transport_bytes = Pipeline::capacity_for(network_slot / 2, topology.size());
+}
 
+ThreadPolicy::ThreadPolicy(const Topology& topology, const Options& options) {
+  const bool single_host = topology.host_count() == 1;
+  const int cores_each = options.cores / topology.local_size();
+  callers_work = single_host;
   // Copying through shared memory needs a core for each task; waiting for the network does not.
-  concurrency = single_host ? std::clamp(options.cores / ranks, 1, options.lanes) : options.lanes;
-  spin = crowded || !single_host ? Duration::zero() : kSpin;
+  concurrency = single_host ? std::clamp(cores_each, 1, options.lanes) : options.lanes;
+  spin = is_crowded(topology, options) || !single_host ? Duration::zero() : kSpin;
   linger = kLinger;
 }
 

@@ -34,25 +34,35 @@ struct Options {
 // How a rank reaches the others, once they have found each other. The engine duplicates the
 // descriptors.
 struct Wiring {
-  std::shared_ptr<Mapping> memory;         // the host's, of Layout::shared_bytes
+  std::shared_ptr<Mapping> memory;         // the host's, of MemoryLayout::shared_bytes
   int wake_fd;                             // the host's eventfd, non-blocking
   std::vector<std::pair<int, int>> links;  // rank and socket of each neighbour in the control tree
   std::vector<std::shared_ptr<Transport>> transports;  // one a lane; none on a single host
 };
 
-// Sizes and waiting policies that follow from the options and the topology.
-struct Layout {
-  Layout(const Topology& topology, const Options& options);
+// Where things are in a host's memory file: the board, the job's lanes, and a lane for each process
+// set. Also how large a transport's buffer is.
+struct MemoryLayout {
+  MemoryLayout(const Topology& topology, const Options& options);
+
+  size_t offset_of_lane(int lane) const { return board_bytes + lane * lane_bytes; }
+  size_t offset_of_set(uint32_t id) const { return shared_bytes + (id - 1) * lane_bytes; }
 
   size_t slot_bytes;  // what this rank would choose
   size_t board_bytes;
   size_t lane_bytes;
-  size_t shared_bytes;
+  size_t shared_bytes;  // of the board and the job's lanes
   size_t transport_bytes;
+};
 
-  int concurrency;  // tasks that run at once
-  Duration spin;    // before a waiting thread sleeps
-  Duration linger;  // how long a worker lets operations gather before it cuts a batch
+// How a rank's threads share the work, and how they wait.
+struct ThreadPolicy {
+  ThreadPolicy(const Topology& topology, const Options& options);
+
+  bool callers_work;  // only on one host: a caller inside a transport could not be interrupted
+  int concurrency;    // tasks that run at once
+  Duration spin;      // before a waiting thread sleeps
+  Duration linger;    // how long a worker lets operations gather before it cuts a batch
 };
 
 }  // namespace perseus

@@ -24,7 +24,7 @@ std::vector<std::string> tensors_of(const Operations& operations) {
   return tensors;
 }
 
-void trace_agreement(Timeline& timeline, const Operation& operation) {
+void trace_negotiation(Timeline& timeline, const Operation& operation) {
   if (operation.is_answer || !operation.request.refusal.empty()) return;  // it has no caller
   timeline.wait("NEGOTIATE_" + activity_of(operation.request.kind), operation.submitted_at,
                 tensor_of(operation));

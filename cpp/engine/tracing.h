@@ -11,7 +11,7 @@ std::string activity_of(Kind kind);
 // "allreduce.loss"
 std::vector<std::string> tensors_of(const Operations& operations);
 
-void trace_agreement(Timeline& timeline, const Operation& operation);
+void trace_negotiation(Timeline& timeline, const Operation& operation);
 void trace_task(Timeline& timeline, const Task& task, const Topology& topology,
                 Clock::time_point started);
 

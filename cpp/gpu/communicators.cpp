@@ -30,7 +30,7 @@ struct Communicators::Membership {
 };
 
 // In an order that all ranks share, since joining waits for the other members.
-auto Communicators::memberships(const Topology& t, const Route& route, int lane)
+auto Communicators::memberships(const Topology& t, const GpuRoute& route, int lane)
     -> std::vector<Membership> {
   std::vector<Membership> all;
   if (!route.two_level || lane == 0) all.push_back({kEveryone, 0, t.size(), t.rank()});
@@ -67,8 +67,8 @@ void Communicators::share_ids(std::vector<Membership>& all, Lane& lane, const nc
 // thread of its own, which touches no tensor and can be left behind.
 std::shared_ptr<Communicators> Communicators::connect(Lane& host_lane,
                                                       std::shared_ptr<Device> device, nccl::Api api,
-                                                      const Route& route, int lane, Duration limit,
-                                                      const Health& health) {
+                                                      const GpuRoute& route, int lane,
+                                                      Duration limit, const Health& health) {
   std::vector<Membership> all = memberships(host_lane.topology(), route, lane);
   share_ids(all, host_lane, api);
   nccl::Config config;

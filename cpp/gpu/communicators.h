@@ -20,7 +20,7 @@ class Communicators {
   // All ranks of `host_lane` call this together. It throws if the job fails meanwhile, or after
   // `limit`.
   static std::shared_ptr<Communicators> connect(Lane& host_lane, std::shared_ptr<Device> device,
-                                                nccl::Api api, const Route& route, int lane,
+                                                nccl::Api api, const GpuRoute& route, int lane,
                                                 Duration limit, const Health& health);
 
   Communicators(std::shared_ptr<Device> device, nccl::Api api)
@@ -63,7 +63,7 @@ class Communicators {
 
  private:
   struct Membership;
-  static std::vector<Membership> memberships(const Topology&, const Route&, int lane);
+  static std::vector<Membership> memberships(const Topology&, const GpuRoute&, int lane);
   static void share_ids(std::vector<Membership>&, Lane&, const nccl::Api&);
   void join(const Membership& membership, nccl::Config config);
 

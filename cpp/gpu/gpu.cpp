@@ -61,6 +61,14 @@ std::vector<Mark> Gpu::mark(const GpuPlace& place) {
   return marks;
 }
 
+std::vector<Mark> Gpu::mark_all(const std::vector<GpuPlace>& places) {
+  std::vector<Mark> marks;
+  for (const GpuPlace& place : places) {
+    for (Mark& each : mark(place)) marks.push_back(std::move(each));
+  }
+  return marks;
+}
+
 void Gpu::make_wait(const GpuPlace& place, const std::vector<Mark>& marks) {
   const auto device = open(place.device);
   if (!device) return;
@@ -99,17 +107,17 @@ Circuit* Gpu::set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int mos
   Device& device = *resources.device;
   const Device::Scope scope(device);
   std::optional<nccl::Api> api;
-  const Route route = agree_on_route(lane, device, most_lanes, options_, api);
+  const GpuRoute route = agree_on_route(lane, device, most_lanes, options_, api);
   prepare(resources, route);
   std::shared_ptr<Circuit> circuit;
-  if (route.way != Route::kCpuReduce) {
+  if (route.way != GpuRoute::kCpuReduce) {
     const size_t largest = options_.largest_buffer / (set == 0 ? 1 : kSetsToALargestBuffer);
     const size_t bytes = std::min(largest, options_.buffer_budget / route.lanes) / kPage * kPage;
     circuit = std::make_shared<Circuit>(
         set, id,
         LaneSetting{device, *resources.module, lane.topology(), route, api, bytes,
                     options_.parts_in_flight, resources.last_collective});
-    if (route.way == Route::kNccl) options_.before_connecting(route.orders_launches);
+    if (route.way == GpuRoute::kNccl) options_.before_connecting(route.orders_launches);
     launcher_->add(circuit);
     open_lane(lane, *circuit);
   }
@@ -120,11 +128,11 @@ Circuit* Gpu::set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int mos
   return circuit.get();
 }
 
-void Gpu::prepare(Resources& resources, const Route& route) {
+void Gpu::prepare(Resources& resources, const GpuRoute& route) {
   std::lock_guard one_at_a_time(preparing_);
   Device& device = *resources.device;
   if (!resources.module) resources.module = std::make_unique<KernelModule>(device);
-  if (route.way == Route::kCpuReduce) {
+  if (route.way == GpuRoute::kCpuReduce) {
     if (std::exchange(resources.has_stages, true)) return;
     std::list<CpuReduce> stages;
     for (int i = 0; i < concurrency_; ++i) {
@@ -155,7 +163,7 @@ void Gpu::open_lane(Lane& lane, Circuit& circuit) {
   const LaneSetting& setting = circuit.setting;
   const int index = static_cast<int>(circuit.lanes.size());
   auto opened = std::make_unique<GpuLane>(setting, index);
-  if (setting.route.way == Route::kNccl) {
+  if (setting.route.way == GpuRoute::kNccl) {
     opened->connect(Communicators::connect(lane, setting.device.shared_from_this(), *setting.api,
                                            setting.route, index, kTimeoutsToConnect * timeout_,
                                            health_));

@@ -13,8 +13,9 @@ class Gpu {
       Timeline& timeline, GpuHooks hooks);
 
   // These take streams of the calling thread, and throw GpuError if CUDA does not work.
-  // The first throws std::invalid_argument for a stream that is capturing a graph.
+  // Marking throws std::invalid_argument for a stream that is capturing a graph.
   std::vector<Mark> mark(const GpuPlace& place);
+  std::vector<Mark> mark_all(const std::vector<GpuPlace>& places);
   void make_wait(const GpuPlace& place, const std::vector<Mark>& marks);
   bool is_capturing(const GpuPlace& place);
 
@@ -56,7 +57,7 @@ class Gpu {
 
   std::shared_ptr<Device> open(int ordinal);
   Resources& resources_of(int ordinal);
-  void prepare(Resources& resources, const Route& route);
+  void prepare(Resources& resources, const GpuRoute& route);
   void open_lane(Lane& lane, Circuit& circuit);
 
   const GpuOptions options_;

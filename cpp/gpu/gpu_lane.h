@@ -11,7 +11,7 @@ struct LaneSetting {
   Device& device;
   const KernelModule& module;
   const Topology& topology;
-  Route route;
+  GpuRoute route;
   std::optional<nccl::Api> api;
   size_t buffer_bytes;
   size_t parts_in_flight;

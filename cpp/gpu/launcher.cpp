@@ -201,7 +201,7 @@ void Launcher::trace(const Flight& flight) {
   timeline_.span(track, work.activity, flight.started_at, work.tensors);
 }
 
-// All ranks see the same overflow, but each at a moment of its own. Agreement gives the second
+// All ranks see the same overflow, but each at a moment of its own. Negotiation gives the second
 // attempt its place among the launches.
 void Launcher::land(const Flight& flight) {
   const Step step = flight.step;

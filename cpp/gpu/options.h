@@ -12,7 +12,7 @@ namespace perseus {
 enum class GpuTransport : uint8_t { Automatic, Nccl, Cpu };
 
 // How tensors travel among some GPUs, one for each rank. All ranks come to the same one.
-struct Route {
+struct GpuRoute {
   enum Way { kAlone, kNccl, kCpuReduce };
 
   Way way;
@@ -51,7 +51,7 @@ struct GpuOptions {
   // Called while GPUs are set up, on any thread.
   std::function<NcclEnvironment()> prepare_nccl = [] { return NcclEnvironment{}; };
   std::function<void(bool orders_launches)> before_connecting = [](bool) {};
-  std::function<void(const Route&)> announce = [](const Route&) {};
+  std::function<void(const GpuRoute&)> announce = [](const GpuRoute&) {};
 
   // The job has failed, and a caller's stream is about to go on with what a collective has left.
   // It is called with the engine's lock held.

@@ -70,11 +70,11 @@ int lanes_that_fit(const std::vector<Card>& cards, const Topology& topology, int
   return std::max(static_cast<int>(lanes), 1);
 }
 
-Route route_over_nccl(const std::vector<Card>& cards, const Topology& topology, int most_lanes,
-                      const GpuOptions& options) {
+GpuRoute route_over_nccl(const std::vector<Card>& cards, const Topology& topology, int most_lanes,
+                         const GpuOptions& options) {
   const bool two_level =
       options.two_level && 1 < topology.host_count() && topology.host_count() < topology.size();
-  Route route{Route::kNccl, nccl::in_words(cards[0].nccl_version), two_level};
+  GpuRoute route{GpuRoute::kNccl, nccl::in_words(cards[0].nccl_version), two_level};
   route.two_networks = options.two_networks && topology.host_count() > 1;
   LaunchOrder order = LaunchOrder::InForce;
   for (int rank = 0; rank < topology.size(); ++rank) {
@@ -98,13 +98,13 @@ Route route_over_nccl(const std::vector<Card>& cards, const Topology& topology, 
 
 }  // namespace
 
-Route agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
-                     std::optional<nccl::Api>& api) {
+GpuRoute agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
+                        std::optional<nccl::Api>& api) {
   const Topology& topology = lane.topology();
   if (options.transport == GpuTransport::Cpu) {
-    return {Route::kCpuReduce, "PERSEUS_GPU_TRANSPORT is cpu"};
+    return {GpuRoute::kCpuReduce, "PERSEUS_GPU_TRANSPORT is cpu"};
   }
-  if (topology.size() == 1) return {Route::kAlone, ""};
+  if (topology.size() == 1) return {GpuRoute::kAlone, ""};
 
   const NcclEnvironment environment = options.prepare_nccl();
   api = nccl::find(environment.search);
@@ -124,7 +124,7 @@ Route agree_on_route(Lane& lane, const Device& device, int most_lanes, const Gpu
   if (options.transport == GpuTransport::Nccl) {
     throw GpuError("PERSEUS_GPU_TRANSPORT is nccl, but " + obstacle);
   }
-  return {Route::kCpuReduce, obstacle};
+  return {GpuRoute::kCpuReduce, obstacle};
 }
 
 }  // namespace perseus

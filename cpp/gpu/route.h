@@ -7,7 +7,7 @@
 namespace perseus {
 
 // All ranks of the lane call this together. Loads `api` if the route may need it.
-Route agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
-                     std::optional<nccl::Api>& api);
+GpuRoute agree_on_route(Lane& lane, const Device& device, int most_lanes, const GpuOptions& options,
+                        std::optional<nccl::Api>& api);
 
 }  // namespace perseus

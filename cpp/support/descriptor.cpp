@@ -42,11 +42,15 @@ Descriptor Descriptor::duplicate(int fd) {
   std::lock_guard lock(registry().mutex);
   const int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
   if (copy < 0) throw std::system_error(errno, std::generic_category(), "duplicating a socket");
-  Descriptor result;
-  result.fd_.reset(new int(copy));
-  registry().open.insert(result.fd_.get());
-  return result;
+  return Descriptor(copy);
 }
+
+Descriptor Descriptor::adopt(int fd) {
+  std::lock_guard lock(registry().mutex);
+  return Descriptor(fd);
+}
+
+Descriptor::Descriptor(int fd) : fd_(new int(fd)) { registry().open.insert(fd_.get()); }
 
 void Descriptor::Close::operator()(int* fd) const {
   std::lock_guard lock(registry().mutex);

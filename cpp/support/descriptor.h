@@ -12,10 +12,13 @@ class Descriptor {
 
   // The caller keeps, and closes, its own `fd`.
   static Descriptor duplicate(int fd);
+  static Descriptor adopt(int fd);
 
   int get() const { return fd_ ? *fd_ : -1; }
 
  private:
+  explicit Descriptor(int fd);
+
   struct Close {
     void operator()(int* fd) const;
   };

@@ -13,7 +13,7 @@ namespace perseus {
 namespace {
 
 constexpr std::string_view kEnding = "\n]\n";
-constexpr const char* kAgreementTrack = "agreement";
+constexpr const char* kNegotiationTrack = "agreement";
 
 std::string in_json(const std::string& text) {
   std::string json = "\"";
@@ -103,14 +103,14 @@ void Timeline::wait(const std::string& name, Clock::time_point since, const std:
   const std::string fields = R"("cat":"agreement","id2":{"local":")" +
                              std::to_string(++wait_count_) + R"("},"args":{"tensor":)" +
                              in_json(tensor) + R"(},"ts":)";
-  add(name, 'b', kAgreementTrack, fields + microseconds(started_, since));
-  add(name, 'e', kAgreementTrack, fields + microseconds(started_, Clock::now()));
+  add(name, 'b', kNegotiationTrack, fields + microseconds(started_, since));
+  add(name, 'e', kNegotiationTrack, fields + microseconds(started_, Clock::now()));
 }
 
 void Timeline::mark_cycle() {
   std::lock_guard lock(mutex_);
   if (!marks_cycles_) return;
-  add("CYCLE_START", 'i', kAgreementTrack,
+  add("CYCLE_START", 'i', kNegotiationTrack,
       R"("s":"t","ts":)" + microseconds(started_, Clock::now()));
 }
 

@@ -65,7 +65,7 @@ class Communicators:
         self.epoch = 0
         self.joins = 0
 
-        # All ranks again, on a lane that needs no agreement. It serves one user at a time.
+        # All ranks again, on a lane that needs no negotiation. It serves one user at a time.
         self.replay_channel = self._open_replay_lane() if replays and size > 1 else None
         self.replay_user: Callable[[], Any] = lambda: None  # a weak reference
 

@@ -22,7 +22,7 @@ from perseus.transport.waiter import Waiter
 CONNECT_TIMEOUT = timedelta(seconds=120)
 # The control channel reports lost ranks. This only ends a wait on a link that broke on its own.
 _TRANSFER_TIMEOUT = timedelta(minutes=30)
-# A replayed bucket starts with no agreement, and so may wait for a rank that is busy for hours.
+# A replayed bucket starts with no negotiation, and so may wait for a rank that is busy for hours.
 _BRANCH_TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 2**31 - 1
 _SHORTEST_STRIPE = 8 << 10

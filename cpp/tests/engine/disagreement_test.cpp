@@ -115,9 +115,9 @@ void expect_timeout_then_recovery(const std::string& name) {
   });
 }
 
-TEST(Standstill, RanksThatWaitForDifferentNamesTimeOut) { expect_timeout_then_recovery("x"); }
+TEST(Stall, RanksThatWaitForDifferentNamesTimeOut) { expect_timeout_then_recovery("x"); }
 
-TEST(Standstill, UnnamedOperationsAreInStepAfterATimeout) { expect_timeout_then_recovery(""); }
+TEST(Stall, UnnamedOperationsAreInStepAfterATimeout) { expect_timeout_then_recovery(""); }
 
 }  // namespace
 }  // namespace perseus

@@ -68,7 +68,7 @@ TEST_P(Ending, WorkInFlightAtAShutdownEndsAlikeOnAllRanks) {
   }
 }
 
-TEST_P(Ending, ADeadRankIsNamedToThoseWhoWaitForAgreement) {
+TEST_P(Ending, ADeadRankIsNamedToThoseWhoWaitForNegotiation) {
   Job job(with_puppet());
   job.on_each_rank([&](int rank, Engine& engine) {
     Floats values{1};

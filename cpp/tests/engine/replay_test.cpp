@@ -22,8 +22,8 @@ INSTANTIATE_TEST_SUITE_P(, Replay,
                                          Plan{"TwoLevels", {0, 0, 1}, 1}),
                          testing::PrintToStringParamName());
 
-// Agreement would pair no two of these names. Rank 0 starts on them before an ordinary sum and the
-// others after it, so they must not hold up the job's only lane.
+// Negotiation would pair no two of these names. Rank 0 starts on them before an ordinary sum and
+// the others after it, so they must not hold up the job's only lane.
 TEST_P(Replay, SumsPairUpByTheirOrderBesideOrdinaryTraffic) {
   job_.on_each_rank([&](int rank, Engine& engine) {
     if (rank != 0) expect_working_sum(job_, rank, engine, "ordinary");

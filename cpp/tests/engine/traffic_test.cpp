@@ -50,7 +50,7 @@ TEST(Traffic, RanksSwapNoSnapshotsOverADecisionThatWasOnlySlow) {
   plan.puppet = 0;
   Job job(plan);
   const auto all_blocked_before = [](uint64_t batch) {
-    return Ticket{Ticket::kStandstill, batch, Ticket::kSupersedes};
+    return Ticket{Ticket::kStall, batch, Ticket::kSupersedes};
   };
   std::vector<OperationPtr> barriers;
   while (barriers.size() < 3) barriers.push_back(job[1].submit(Request()));

@@ -69,12 +69,12 @@ std::shared_ptr<Transport> Job::connect(int rank, int lane) {
   return network_.connect(rank, lane,
                           plan_.least_buffers
                               ? Pipeline::capacity_for(0, size())
-                              : Layout(topology_of(0), options_of(0)).transport_bytes);
+                              : MemoryLayout(topology_of(0), options_of(0)).transport_bytes);
 }
 
 // One mapping for all ranks, since ThreadSanitizer tells memory apart by its address.
 void Job::share_memory(const std::vector<int>& ranks) {
-  const Layout layout(topology_of(ranks[0]), options_of(ranks[0]));
+  const MemoryLayout layout(topology_of(ranks[0]), options_of(ranks[0]));
   const auto memory = std::make_shared<Mapping>(layout.shared_bytes);
   wake_fds_.push_back(eventfd(0, EFD_NONBLOCK));
   for (int rank : ranks) {
@@ -122,7 +122,8 @@ Team Job::add_set(const std::vector<int>& ranks, bool replays) {
     std::shared_ptr<Mapping>& memory = memory_by_host[topology.host()];
     if (!memory) {
       const int fd = memfd_create("set", 0);
-      memory = std::make_shared<Mapping>(fd, 0, Layout(topology, options_of(rank)).lane_bytes);
+      memory =
+          std::make_shared<Mapping>(fd, 0, MemoryLayout(topology, options_of(rank)).lane_bytes);
       close(fd);
     }
     engines_[rank]->add_set(
@@ -138,8 +139,10 @@ void Job::cut_off_the_doomed() {
 
 void Job::post_for(int rank, const std::vector<Ticket>& tickets) {
   const Wiring& wiring = wirings_.at(rank);
-  const Health health;
-  Board(wiring.memory->data(), topology_of(rank), wiring.wake_fd, {}, health)
+  const Topology topology = topology_of(rank);
+  const Wakeup unheard;
+  const Health health(topology, unheard);
+  Board(wiring.memory->data(), topology, wiring.wake_fd, {}, health)
       .post(tickets.data(), tickets.size(), true);
 }
 

@@ -45,7 +45,7 @@ class Job {
   int size() const { return static_cast<int>(engines_.size()); }
   Engine& operator[](int rank) { return *engines_.at(rank); }
   Network& network() { return network_; }
-  size_t slot_bytes() const { return Layout(topology_of(0), options_of(0)).slot_bytes; }
+  size_t slot_bytes() const { return MemoryLayout(topology_of(0), options_of(0)).slot_bytes; }
 
   // Runs `body` for each rank that has an engine, on a thread each.
   void on_each_rank(const std::function<void(int rank, Engine& engine)>& body);

@@ -1,4 +1,4 @@
-#include "agreement/tally.h"
+#include "negotiation/tally.h"
 
 #include "support/errors.h"
 #include "support/mapping.h"
@@ -62,7 +62,7 @@ Tally::Index Tally::allocate(const Ticket& ticket) {
   } else if (header_.highest_used + 1 < row_count(voters_)) {
     index = ++header_.highest_used;
   } else {
-    throw JobError("too many operations are waiting for agreement");
+    throw JobError("too many operations are waiting for negotiation");
   }
   rows_[index] = {ticket, 0, kNone};
   return index;

@@ -1,4 +1,4 @@
-#include "agreement/board.h"
+#include "negotiation/board.h"
 
 #include <sys/eventfd.h>
 #include <sys/mman.h>

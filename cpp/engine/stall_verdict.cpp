@@ -1,4 +1,4 @@
-#include "engine/standstill.h"
+#include "engine/stall_verdict.h"
 
 #include <algorithm>
 #include <limits>

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "agreement/ticket.h"
+#include "negotiation/ticket.h"
 
 namespace perseus {
 

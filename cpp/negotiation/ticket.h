@@ -5,10 +5,10 @@
 
 namespace perseus {
 
-// The most operations that one rank may have waiting for agreement.
+// The most operations that one rank may have waiting for negotiation.
 constexpr size_t kMostPending = 1 << 16;
 
-// All that agreement knows of an operation. Names and shapes never travel unless ranks disagree.
+// All that negotiation knows of an operation. Names and shapes never travel unless ranks disagree.
 struct Ticket {
   enum Flag : uint32_t {
     kMismatch = 1 << 0,    // signatures differed
@@ -20,7 +20,7 @@ struct Ticket {
 
   // The engine's own events have keys that no name hashes to.
   enum Event : uint64_t {
-    kStandstill,
+    kStall,
     kLeave,
     kDrained,
     kGpuStall,

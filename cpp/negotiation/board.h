@@ -3,7 +3,7 @@
 #include <atomic>
 #include <vector>
 
-#include "agreement/tally.h"
+#include "negotiation/tally.h"
 #include "support/bell.h"
 #include "support/descriptor.h"
 #include "support/health.h"
@@ -11,7 +11,7 @@
 
 namespace perseus {
 
-// Agreement inside a host, in shared memory.
+// Negotiation inside a host, in shared memory.
 //
 // Ranks post tickets to a tally. What becomes ready is appended in batches to a log that all ranks
 // read, which gives them one order and one grouping. On a single host the first rank with nothing

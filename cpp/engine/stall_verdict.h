@@ -5,7 +5,7 @@
 #include "engine/operation.h"
 #include "engine/snapshot.h"
 
-// At a standstill every rank waits and nothing is ready. The ranks then swap snapshots, and each
+// At a stall every rank waits and nothing is ready. The ranks then swap snapshots, and each
 // works out the same verdict from them. A rank may also call for that while others are busy: when
 // it has waited too long, waits in a process set, withdraws an operation, or needs an answer from a
 // rank that has joined.

@@ -1,0 +1,208 @@
+#include "engine/executor.h"
+
+#include <algorithm>
+
+#include "engine/tracing.h"
+#include "support/escape.h"
+#include "support/threads.h"
+
+namespace perseus {
+namespace {
+
+constexpr Duration kUntilRung = std::chrono::hours(1);
+
+}  // namespace
+
+Executor::Executor(const Topology& topology, const Options& options, std::mutex& mutex,
+                   Health& health, Timeline& timeline, Board::Seat& seat, ProcessSets& sets,
+                   Negotiator& negotiator, Ending& ending, StallDetector& stalls,
+                   const Wakeup& control)
+    : policy_(topology, options),
+      mutex_(mutex),
+      health_(health),
+      timeline_(timeline),
+      seat_(seat),
+      sets_(sets),
+      negotiator_(negotiator),
+      ending_(ending),
+      stalls_(stalls),
+      control_(control),
+      tasks_(options.lanes, policy_.concurrency) {}
+
+void Executor::start(Schedule schedule) {
+  schedule_ = std::move(schedule);
+  try {
+    for (int i = 0; i < policy_.concurrency; ++i) {
+      workers_.push_back(start_thread("perseus-worker", [this] { work(); }));
+    }
+  } catch (const std::exception&) {
+    stop();  // a thread that is not joined would abort the process
+    throw;
+  }
+}
+
+void Executor::stop() {
+  Lock lock(mutex_);
+  stopping_ = true;
+  seat_.workers.ring();
+  lock.unlock();
+  for (std::thread& worker : workers_) worker.join();
+}
+
+bool Executor::are_lanes_full() {
+  Lock lock(mutex_, std::try_to_lock);  // the holder may be waiting for a dead rank
+  return lock && (decisions_held_ = tasks_.is_full());
+}
+
+void Executor::fail_waiting_tasks() {
+  const std::exception_ptr error = health_.error();
+  for (const Task& task : tasks_.take_waiting()) {
+    for (const OperationPtr& operation : task.operations) operation->fail(error);
+  }
+}
+
+void Executor::work() {
+  for (bool lingered = false;;) {
+    const uint32_t seen = seat_.workers.peek();
+    Duration nap = kUntilRung;
+    {
+      Lock lock(mutex_);
+      if (stopping_) return;
+      const bool would_cut = has_work() && !tasks_.has_waiting() && !negotiator_.has_unread();
+      if (would_cut && !lingered) {
+        nap = policy_.linger;
+      } else if (run_one_task(lock)) {
+        lingered = false;
+        continue;
+      }
+    }
+    lingered = nap != kUntilRung;
+    seat_.workers.wait(seen, Duration::zero(), nap);
+  }
+}
+
+bool Executor::has_work() const {
+  if (health_.failed() || !tasks_.has_capacity()) return false;
+  return tasks_.can_start() || negotiator_.can_read(/*may_cut=*/!tasks_.has_waiting());
+}
+
+void Executor::wake_worker_if_needed() {
+  if (has_work()) seat_.workers.ring(1);
+}
+
+// Batches are cut only when a lane could start on one: while lanes are busy, operations gather.
+bool Executor::run_one_task(Lock& lock) {
+  try {
+    while (has_work() && !tasks_.can_start()) {
+      const std::vector<Ticket>* const batch = negotiator_.read_batch();
+      if (!batch) break;
+      schedule_(*batch);
+    }
+  } catch (const std::exception& error) {
+    health_.fail_here(error);
+  }
+  // A lane that a task has left halfway would pair the next task with the peers' previous one.
+  if (health_.failed()) return false;
+  auto task = tasks_.start();
+  if (!task) return false;
+  wake_worker_if_needed();
+  const std::exception_ptr error = perform(*task, lock);
+  tasks_.finish(*task);
+  if (std::exchange(decisions_held_, false)) control_.ring();
+  task->hand_over && !error ? task->hand_over(task->operations) : conclude(task->operations, error);
+  return true;
+}
+
+std::exception_ptr Executor::perform(Task& task, Lock& lock) {
+  Lane& lane = sets_.lane(task.set, task.lane);
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    const auto started = timeline_.is_on() ? Clock::now() : Clock::time_point();
+    error = task.run(lane, task.operations);
+    if (timeline_.is_on()) trace_task(timeline_, task, lane.topology(), started);
+  } catch (const std::exception& fault) {
+    if (!policy_.callers_work) health_.await_diagnosis();
+    health_.fail_here(fault);
+    error = health_.error();
+  }
+  lock.lock();
+  return error;
+}
+
+void Executor::conclude(const Operations& operations, std::exception_ptr error) {
+  for (const OperationPtr& operation : operations) {
+    --sets_.at(operation->request.set).running;
+    error ? operation->fail(error) : operation->finish(Operation::State::Done);
+  }
+  ending_.report_if_drained();
+  wake_callers();
+}
+
+bool Executor::expect_caller(Operation& operation) {
+  if (!policy_.callers_work) return false;
+  seat_.attending.fetch_add(1);  // until wait() takes over
+  operation.is_attended.store(true, std::memory_order_relaxed);
+  return true;
+}
+
+void Executor::wait(Operation& operation, const WaitOptions& options, Lock& lock) {
+  const Escape escape(options.wants_out);
+  const StallDetector::Wait wait = stalls_.begin_wait(operation, options);
+  try {
+    while (!attend(operation, *wait, lock)) {
+      lock.unlock();
+      if (options.interrupt) options.interrupt();
+      lock.lock();
+    }
+  } catch (...) {
+    if (!lock) lock.lock();
+    stalls_.end_wait(wait);
+    throw;
+  }
+  stalls_.end_wait(wait);
+}
+
+// Waits for about kWatchInterval, standing in for the workers on a single host. Returns whether the
+// wait is over.
+bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock& lock) {
+  if (policy_.callers_work && !operation.is_attended.load()) seat_.attending.fetch_add(1);
+  operation.is_attended.store(false, std::memory_order_relaxed);
+  const auto until = Clock::now() + kWatchInterval;
+  const auto has_come = [&] { return operation.has_reached(waiter.options->until); };
+  const auto is_over = [&] { return has_come() || waiter.has_ended; };
+  while (!is_over() && Clock::now() < until) {
+    const uint32_t seen = seat_.callers.peek();
+    const bool has_worked = policy_.callers_work && run_one_task(lock);
+    if (has_come()) break;
+    const auto now = Clock::now();
+    const Duration left =
+        operation.is_undecided ? waiter.options->at_most - (now - waiter.since) : Duration::max();
+    waiter.has_ended |= left <= Duration::zero();
+    if (has_worked || waiter.has_ended) continue;
+    const bool is_blocked = stalls_.note_waiting(waiter, now);
+    // A worker of this rank may need the core.
+    const Duration spin = !is_blocked && tasks_.is_idle() ? policy_.spin : Duration::zero();
+    const Duration nap = is_blocked ? kWatchInterval : StallDetector::kBlockedAfter;
+    lock.unlock();
+    seat_.callers.wait(seen, spin, std::min(left, nap));
+    lock.lock();
+  }
+  if (policy_.callers_work) {
+    seat_.attending.fetch_sub(1);
+    wake_worker_if_needed();
+  }
+  return is_over();
+}
+
+void Executor::wait_until(Lock& lock, const std::function<bool()>& condition,
+                          const std::function<void()>& interrupt) {
+  while (!condition()) {
+    const uint32_t seen = seat_.callers.peek();
+    lock.unlock();
+    if (!seat_.callers.wait(seen, Duration::zero(), kWatchInterval) && interrupt) interrupt();
+    lock.lock();
+  }
+}
+
+}  // namespace perseus

@@ -1,0 +1,33 @@
+#include "support/health.h"
+
+#include <thread>
+
+#include "support/bell.h"
+
+namespace perseus {
+namespace {
+
+constexpr Duration kDiagnosisTime = std::chrono::seconds(1);
+
+}  // namespace
+
+void Health::fail(const std::string& cause) {
+  std::lock_guard lock(mutex_);
+  if (failed()) return;
+  cause_ = cause;
+  failed_.store(true);
+  control_.ring();
+}
+
+void Health::fail_here(const std::exception& error) {
+  fail(topology_.who(topology_.rank()) + " failed: " + error.what());
+}
+
+void Health::await_diagnosis() const {
+  const auto deadline = Clock::now() + kDiagnosisTime;
+  while (!failed() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+}  // namespace perseus
