@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import gc
+import inspect
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from perseus.torch.compat import autograd, distributed, dynamo, grad_access, grad_scaler, names
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.optim import extensions, grad_scaling
-from support.groups import TURNED_OFF, run_in_group
+from support.groups import HAS_BACKEND, TURNED_OFF, run_in_group
 from support.jobs import TWO_RANKS
 from support.own_passes import HAS_SCALER
 
@@ -249,3 +250,21 @@ def test_the_inside_of_groups_and_of_ddp(pools):
         gc.collect()
 
     run_in_group(pools[TWO_RANKS].configure(), "gloo", look, seconds=47, **TURNED_OFF)
+
+
+def test_wrapped_functions_still_serve_gloo(pools):
+    def look():
+        if not HAS_BACKEND:
+            return
+        from perseus.torch.ddp.backend import redirects
+
+        c10d, group = dist.distributed_c10d, dist.group.WORLD
+        before = c10d._set_pg_timeout, dist.monitored_barrier
+        redirects.install()
+        assert before == (c10d._set_pg_timeout, dist.monitored_barrier)
+        assert "wait_all_ranks" in inspect.signature(dist.monitored_barrier).parameters
+        c10d._set_pg_timeout(timeout := datetime.timedelta(seconds=48))
+        assert distributed.timeout_of(group, torch.device("cpu")) == timeout
+        dist.monitored_barrier(wait_all_ranks=True)
+
+    run_in_group(pools[TWO_RANKS].configure(), "gloo", look)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import types
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -50,6 +53,69 @@ def wrap_making_of_groups(wrapper: Callable[..., Any]) -> None:
     """The wrapper gets the function that makes every group, then its arguments."""
     c10d = _dist.distributed_c10d
     c10d._new_process_group_helper = _wrapped(c10d._new_process_group_helper, wrapper)
+
+
+def wrap_for_gloo_only(set_timeout: Callable[..., None], barrier: Callable[..., None]) -> None:
+    """Each wrapper gets a function that passes over other backends, then its arguments."""
+    c10d = _dist.distributed_c10d
+    _wrap_in_place(inspect.unwrap(c10d._set_pg_timeout), set_timeout)
+    _wrap_in_place(inspect.unwrap(c10d.monitored_barrier), barrier)
+
+
+def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
+    """The function stays the same object, since other modules have imported it by name."""
+
+    def forward(*args: Any, _wrapper: Callable[..., Any], **kwargs: Any) -> Any:
+        return _wrapper(*args, **kwargs)
+
+    original = types.FunctionType(
+        function.__code__, function.__globals__, function.__name__, function.__defaults__
+    )
+    original.__kwdefaults__, function.__signature__ = (
+        function.__kwdefaults__,
+        inspect.signature(function),
+    )
+    function.__code__, function.__defaults__ = forward.__code__, None
+    function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
+
+
+def wrap_all_gather_out(gather: Callable[[Any, torch.Tensor, torch.Tensor], Any]) -> object:
+    """The functional collective `all_gather_into_tensor_out` calls a method that a Python group
+    cannot override. `gather(group, output, input)` returns a Work, or None to leave it to torch.
+    This holds for as long as the result is kept.
+    """
+    internals: Any = torch._C._distributed_c10d
+    op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+
+    def kernel(tensor: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:
+        found = internals._resolve_process_group(group) if isinstance(group, str) else group
+        if (work := gather(found, out, tensor)) is None:
+            key = torch._C.DispatchKey.CompositeExplicitAutograd
+            return op._op_dk(key, tensor, size, group, out=out)
+        internals._register_work(out, work)
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for device in ("CPU", "CUDA"):
+        library.impl(op, kernel, device)
+    return library
+
+
+class GroupOptions:
+    """What programs read of a backend's `options`. Some set the timeout through it."""
+
+    def __init__(self, given: Any, set_timeout: Callable[[timedelta], None]) -> None:
+        self.timeout, self._set_timeout = given.timeout, weakref.WeakMethod(set_timeout)
+        self.group_name, self.global_ranks_in_group = given.group_id, given.global_ranks_in_group
+
+    @property
+    def _timeout(self) -> timedelta:
+        return self.timeout  # type: ignore[no-any-return]
+
+    @_timeout.setter
+    def _timeout(self, timeout: timedelta) -> None:
+        if set_timeout := self._set_timeout():
+            set_timeout(timeout)
 
 
 def store_of(group: Any) -> dist.Store:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -23,7 +24,10 @@ _LONGEST_TIMEOUT_SECONDS = 1e9  # more would overflow the core's clock
 
 
 def seconds_of(timeout: timedelta) -> float:
-    return min(timeout.total_seconds(), _LONGEST_TIMEOUT_SECONDS)
+    """As with Gloo, 0 is no limit."""
+    if timeout < timedelta(0):
+        raise ValueError(f"a timeout of {timeout.total_seconds():g} s is negative")
+    return min(timeout.total_seconds() or math.inf, _LONGEST_TIMEOUT_SECONDS)
 
 
 class GroupJob:
@@ -57,12 +61,15 @@ class GroupJob:
         self._lock = threading.Lock()
         self.is_closed = False
 
-    def comm(self, name: str, ranks: Ranks, seconds: float) -> Communicator:
-        """Each of `ranks` asks for it by that name, when it likes. It lasts as long as the job."""
+    def open(self, name: str, ranks: Ranks) -> int:
+        """A process set, which each of `ranks` asks for by that name, when it likes."""
         with self._lock:
             if name not in self._serials:
                 self._serials[name] = self.job.comms.open(self._rendezvous.number_for(name), ranks)
-        channel = _core.Channel(self.job.engine, self._serials[name])
+        return self._serials[name]
+
+    def comm(self, serial: int, ranks: Ranks, seconds: float) -> Communicator:
+        channel = _core.Channel(self.job.engine, serial)
         channel.limit_waits(seconds)
         return Communicator(ranks, ranks.index(self.job.placement.rank), channel)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -15,10 +15,12 @@ from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import distributed
-from perseus.torch.ddp.backend import BACKEND, futures, operations
+from perseus.torch.ddp.backend import BACKEND, futures, operations, redirects
+from perseus.torch.ddp.backend.arguments import all_of, listed, nested, options_of, own_timeout
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
 from perseus.torch.ddp.backend.membership import Membership
+from perseus.torch.ddp.backend.monitored import MonitoredBarrier
 from perseus.torch.ddp.backend.work import Pending, Several, Work
 from perseus.torch.ops import handles, rows
 from perseus.torch.ops.handles import BAD_ARGUMENT, Handle
@@ -28,37 +30,22 @@ Tensors = Sequence[Tensor]
 _Start = Callable[[Communicator, bool], Handle]
 
 _Base: Any = dist.ProcessGroup
-
-
-def _listed(given: Any) -> list[Any]:
-    """Programs that call a group's methods themselves may leave the outer list out."""
-    return [given] if isinstance(given, Tensor) else list(given)
-
-
-def _nested(given: Any) -> list[Any]:
-    return [given] if given and isinstance(given[0], Tensor) else list(given)
-
-
-def _all_of(lists: Sequence[Tensors]) -> list[Tensor]:
-    return list(itertools.chain.from_iterable(lists))
-
-
-def _op_of(opts: Any) -> Any:
-    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
-
-
-def _root_of(opts: Any) -> int:
-    return int(getattr(opts, "rootRank", opts or 0))
+_PLAIN = options_of()
 
 
 class Group(_Base):  # type: ignore[misc]
     # Torch asks these of what `_get_backend` returns.
     supports_splitting = supports_coalescing = False
+    supports_shrinking = supports_time_estimate = False
 
     def __init__(self, options: Any) -> None:
         super().__init__(options.group_rank, options.group_size)
         distributed.adapt_to_join(Work)
+        redirects.install()
         self.membership = Membership(options)
+        self.options = distributed.GroupOptions(options, self.set_timeout)
+        self._store, self._sequence_number = options.store, 0
+        self._monitored = MonitoredBarrier(self.membership, options.store)
         self._comm = self.membership.comm
         self._in_flight = InFlight()
         self._lineage = Lineage(self._comm, "callback")
@@ -72,8 +59,10 @@ class Group(_Base):  # type: ignore[misc]
         self, kind: Kind, starts: Sequence[_Start], outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Work:
         comm, waits = self._comm, not getattr(opts, "asyncOp", True)
+        if timeout := own_timeout(opts):
+            comm = self.membership.comm_with(timeout)
         callback = futures.running_callback()
-        is_in_callback = callback is not None and callback.group is comm
+        is_in_callback = callback is not None and callback.group is self._comm
         lineage = (callback if callback and is_in_callback else self._lineage).child()
         name, handle = lineage.name if is_in_callback else None, None
         try:
@@ -102,12 +91,14 @@ class Group(_Base):  # type: ignore[misc]
         self, pending: Pending | None, outputs: Tensors, lineage: Lineage | None = None
     ) -> Work:
         work = Work(pending, list(outputs), lineage)
+        self._sequence_number += 1
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
-    def allreduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensors, op = _listed(tensors), _op_of(opts if op is None else op)
+    def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), options_of(*rest, **named)
+        op = opts.reduceOp
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], op)
         starts = [partial(operations.allreduce, each, op) for each in tensors]
@@ -122,81 +113,105 @@ class Group(_Base):  # type: ignore[misc]
         with torch.no_grad():
             return self._work(None, [tensor.copy_(total)])
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None) -> Work:
-        tensors, root = _listed(tensors), _root_of(opts)
-        op = _op_of(opts if hasattr(opts, "reduceOp") else op)
-        starts = [partial(operations.reduce, each, root, op) for each in tensors]
+    def reduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), options_of(*rest, **named)
+        starts = [
+            partial(operations.reduce, each, opts.rootRank, opts.reduceOp) for each in tensors
+        ]
         return self._run(Kind.ALLREDUCE, starts, tensors, (), opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None, root: int = 0) -> Work:
-        tensors, root = _listed(tensors), root or _root_of(opts)
-        starts = [partial(operations.broadcast, each, root) for each in tensors]
+    def broadcast(self, tensors: Any, *rest: Any, **named: Any) -> Work:
+        tensors, opts = listed(tensors), options_of(*rest, **named)
+        starts = [partial(operations.broadcast, each, opts.rootRank) for each in tensors]
         return self._run(Kind.BROADCAST, starts, tensors, (), opts)
 
-    def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs = _nested(outputs), _listed(inputs)
+    def allgather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        opts = options_of(*rest, **named)
+        outputs, inputs = nested(outputs), listed(inputs)
         starts = [partial(operations.allgather, *pair) for pair in zip(outputs, inputs)]
-        return self._run(Kind.ALLGATHER, starts, _all_of(outputs), inputs, opts)
+        return self._run(Kind.ALLGATHER, starts, all_of(outputs), inputs, opts)
 
-    def allgather_coalesced(self, by_rank: Any, inputs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(self, by_rank: Any, inputs: Tensors, opts: Any = _PLAIN) -> Work:
         return self.allgather([list(each) for each in zip(*by_rank)], inputs, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
 
     def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN
     ) -> Work:
         starts = [partial(operations.allgather_single, *pair) for pair in zip(outputs, inputs)]
         return self._run(Kind.ALLGATHER, starts, outputs, inputs, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs, op = _listed(outputs), _nested(inputs), _op_of(opts)
+    def reduce_scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        opts = options_of(*rest, **named)
+        outputs, inputs, op = listed(outputs), nested(inputs), opts.reduceOp
         starts = [partial(operations.reduce_scatter, *pair, op) for pair in zip(outputs, inputs)]
-        return self._run(Kind.REDUCESCATTER, starts, outputs, _all_of(inputs), opts)
+        return self._run(Kind.REDUCESCATTER, starts, outputs, all_of(inputs), opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+        self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN
     ) -> Work:
-        scatter, op = operations.reduce_scatter_single, _op_of(opts)
+        scatter, op = operations.reduce_scatter_single, opts.reduceOp
         starts = [partial(scatter, *pair, op) for pair in zip(outputs, inputs)]
         return self._run(Kind.REDUCESCATTER, starts, outputs, inputs, opts)
 
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, output_rows: Any, input_rows: Any, opts: Any = None
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_rows: Any,
+        input_rows: Any,
+        *rest: Any,
+        **named: Any,
     ) -> Work:
+        opts = options_of(*rest, **named)
         start = partial(operations.alltoall_single, output, tensor, output_rows, input_rows)
         return self._run(Kind.ALLTOALL, [start], [output], [tensor], opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN) -> Work:
         start = partial(operations.alltoall, outputs, inputs)
         return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
 
-    def gather(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs = _all_of(_nested(outputs)), _listed(inputs)
-        start = partial(operations.gather, outputs, inputs[0], _root_of(opts))
+    def gather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        opts = options_of(*rest, **named)
+        outputs, inputs = all_of(nested(outputs)), listed(inputs)
+        start = partial(operations.gather, outputs, inputs[0], opts.rootRank)
         return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
 
-    def scatter(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
-        outputs, inputs = _listed(outputs), _all_of(_nested(inputs))
-        start = partial(operations.scatter, outputs[0], inputs, _root_of(opts))
+    def gather_single(self, output: Tensor | None, tensor: Tensor, opts: Any = _PLAIN) -> Work:
+        outputs = [output] if output is not None and opts.rootRank == self._comm.index else []
+        start = partial(operations.gather_single, outputs, tensor, opts.rootRank)
+        return self._run(Kind.ALLTOALL, [start], outputs, [tensor], opts)
+
+    def scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+        opts = options_of(*rest, **named)
+        outputs, inputs = listed(outputs), all_of(nested(inputs))
+        start = partial(operations.scatter, outputs[0], inputs, opts.rootRank)
         return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
 
-    # Their names before torch 2.13.
+    # Their older names.
+    gather_into_tensor = gather_single
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def barrier(self, opts: Any = None) -> Work:
+    def barrier(self, *rest: Any, **named: Any) -> Work:
         """It also ends the collectives before it, on the GPU too."""
-        own = self._run(Kind.BARRIER, [operations.barrier], (), (), opts)
+        own = self._run(Kind.BARRIER, [operations.barrier], (), (), options_of(*rest, **named))
         confirm = self.membership.owner.job.engine.confirm
         return Work(Several([*self._in_flight.works(), own], confirm), [])
+
+    def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
+        timeout = getattr(timeout, "timeout", timeout)  # a backend takes BarrierOptions
+        is_given = timeout is not None and timeout >= timedelta(0)
+        seconds = timeout.total_seconds() if is_given else self.membership.seconds
+        self._monitored.wait(seconds, wait_all_ranks)
 
     def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of((), tensors))
@@ -216,6 +231,31 @@ class Group(_Base):  # type: ignore[misc]
     def _end_coalescing(self, device: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
         return Work(Several(works), [])
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        """For the operations that start from now on."""
+        self.membership.set_timeout(timeout)
+        self.options.timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def get_group_store(self) -> dist.Store:
+        return self._store.underlying_store  # type: ignore[no-any-return]
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._sequence_number
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0, so there is nothing to agree on."""
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _wait_for_pending_works(self) -> None:
+        self._in_flight.settle_all()
+
+    def supports_tensor_alloc(self, device: torch.device) -> bool:
+        return False
 
     def shutdown(self) -> None:
         self.membership.end()

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
 from perseus.runtime import crash
+from perseus.runtime.communicators import Communicator
 from perseus.torch.ddp.backend import futures
 from perseus.torch.ddp.backend.messages import Messages
 from perseus.torch.ddp.group_job import GroupJob, call_at_exit, seconds_of
@@ -22,16 +24,17 @@ class Membership:
     def __init__(self, options: Any) -> None:
         """Of torch's options for a new group."""
         ranks, size = tuple(options.global_ranks_in_group), options.group_size
-        self._seconds = seconds_of(options.timeout)
-        self._name = options.group_id
+        self.seconds = seconds_of(options.timeout)
+        self.name = options.group_id
         world: Membership | None = getattr(dist.group.WORLD, "membership", None) if ranks else None
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._endings: list[Callable[[], object]] = []
         # A communicator's ranks rise.
         if world and list(ranks) == sorted(ranks):
             self.owner: GroupJob = world.owner
-            self._name = world._unique(self._name, ranks)
-            self.comm = self.owner.comm(f"{self._name} of {ranks}", ranks, self._seconds)
+            self.name = world._unique(self.name, ranks)
+            self._serial = self.owner.open(f"{self.name} of {ranks}", ranks)
+            self.comm = self.owner.comm(self._serial, ranks, self.seconds)
         else:
             entrance = "new_group()" if ranks else "init_process_group()"
             self.owner = GroupJob(
@@ -39,21 +42,30 @@ class Membership:
                 options.group_rank,
                 ranks or range(size),
                 not ranks,
-                self._seconds,
+                self.seconds,
                 entrance,
             )
-            self.comm = self.owner.job.comms.world
+            self._serial, self.comm = 0, self.owner.job.comms.world
             crash.watch_exit_codes()
             ending = call_at_exit(self._end_job)
             if world or not ranks:
                 (world or self)._endings.append(ending)
-        self.messages = Messages(self.owner, self.comm, self._name, self._seconds)
+        self.messages = Messages(self.owner, self.comm, self.name, self.seconds)
 
     def _unique(self, name: str, ranks: tuple[int, ...]) -> str:
         """Torch may give a new group the name of one that has been destroyed."""
         key = f"{name} of {ranks}"
         self._name_counts[key] += 1
         return name if self._name_counts[key] == 1 else f"{name}.{self._name_counts[key]}"
+
+    def comm_with(self, timeout: timedelta) -> Communicator:
+        """For an operation that has a timeout of its own."""
+        return self.owner.comm(self._serial, self.comm.ranks, seconds_of(timeout))
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.seconds = seconds_of(timeout)
+        self.comm.channel.limit_waits(self.seconds)
+        self.messages.limit_waits(self.seconds)
 
     def end(self) -> None:
         """The ranks of a subgroup may meet elsewhere before they destroy it, so its own job, if it

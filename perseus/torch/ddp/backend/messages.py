@@ -38,6 +38,12 @@ class Messages:
         )
         self._lock = threading.Lock()
 
+    def limit_waits(self, seconds: float) -> None:
+        with self._lock:
+            self._seconds = seconds
+            for channel in self._channels.values():
+                channel.limit_waits(seconds)
+
     def send(self, tensor: torch.Tensor, receiver: int, tag: int) -> Handle:
         self._require_other(receiver)
         with self._lock:
@@ -84,7 +90,8 @@ class Messages:
         other = line[0] + line[1] - self._comm.index
         if other not in self._channels:
             pair = tuple(sorted(self._comm.ranks[rank] for rank in line[:2]))
-            self._channels[other] = self._owner.comm(f"pair {pair}", pair, self._seconds).channel
+            serial = self._owner.open(f"pair {pair}", pair)
+            self._channels[other] = self._owner.comm(serial, pair, self._seconds).channel
         return self._channels[other]
 
     def _name(self, line: _Line) -> str:

@@ -337,6 +337,15 @@ def gather(
     return _exchange(outputs, room, flat(tensor), splits, comm, wait)
 
 
+def gather_single(
+    outputs: Sequence[Tensor], tensor: Tensor, root: int, comm: Communicator, wait: bool
+) -> Handle:
+    """The root has one output, and the others have none."""
+    splits, count = _only_for(root, tensor, comm), tensor.numel() * (root == comm.index)
+    _require_count(sum(each.numel() for each in outputs), comm.size * count, "the output")
+    return _exchange(outputs, [count] * comm.size, flat(tensor), splits, comm, wait)
+
+
 def scatter(
     output: Tensor, inputs: Sequence[Tensor], root: int, comm: Communicator, wait: bool
 ) -> Handle:

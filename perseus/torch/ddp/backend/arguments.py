@@ -1,0 +1,50 @@
+"""The arguments of a group's methods. Programs that call them directly use shorter forms."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+Tensor = torch.Tensor
+
+_NO_TIMEOUT = timedelta(0)  # or less: the group's holds
+
+
+def listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, Tensor) else list(given)
+
+
+def nested(given: Any) -> list[Any]:
+    return [given] if given and isinstance(given[0], Tensor) else list(given)
+
+
+def all_of(lists: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(lists))
+
+
+def options_of(*given: Any, **named: Any) -> Any:
+    """One of torch's objects of options, or the like of it for a root, an op and a timeout."""
+    given += tuple(named.values())
+    if given and hasattr(type(given[0]), "timeout"):
+        return given[0]
+    options = SimpleNamespace(reduceOp=dist.ReduceOp.SUM, rootRank=0, timeout=_NO_TIMEOUT)
+    for each in given:
+        if isinstance(each, timedelta):
+            options.timeout = each
+        elif isinstance(each, (dist.ReduceOp, dist.ReduceOp.RedOpType)):
+            options.reduceOp = each
+        elif each is not None:
+            options.rootRank = operator.index(each)
+    return options
+
+
+def own_timeout(options: Any) -> timedelta | None:
+    timeout: timedelta = options.timeout
+    return timeout if timeout > _NO_TIMEOUT else None

@@ -1,0 +1,219 @@
+"""What a process group has besides its collectives. Gloo is the reference."""
+
+import json
+import subprocess
+import sys
+import time
+import warnings
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import monitored_barrier
+from torch.distributed.distributed_c10d import _get_process_group_store, _set_pg_timeout
+
+from perseus.errors import HorovodInternalError, MismatchError
+from support.groups import in_group, raises, run_in_group
+from support.jobs import THREE_RANKS, TWO_RANKS
+from support.processes import TESTS, clean_environment
+
+CPU = torch.device("cpu")
+SHORT = timedelta(seconds=0.2)
+
+on_perseus = in_group("perseus")
+
+
+@pytest.fixture(scope="module")
+def kind_of_job():
+    return THREE_RANKS, {}
+
+
+SETTERS = {
+    "method": lambda group, timeout: group.set_timeout(timeout),
+    "function": lambda group, timeout: _set_pg_timeout(timeout, group),
+    "backend": lambda group, timeout: group._get_backend(CPU)._set_default_timeout(timeout),
+    "options": lambda group, timeout: setattr(group._get_backend(CPU).options, "_timeout", timeout),
+}
+WAITS = {
+    "method": lambda group: dist.all_reduce(torch.ones(1), group=group),
+    "function": lambda group: dist.recv(torch.ones(1), 1, group),
+    "backend": lambda group: dist.barrier(group, async_op=True).wait(),
+    "options": lambda group: dist.recv(torch.ones(1), group=group),
+}
+
+
+def wait_in_vain(group, wait):
+    """Rank 1 stays away, outside of Perseus, until rank 0 has given up."""
+    if dist.get_rank() == 0:
+        start = time.monotonic()
+        with raises(HorovodInternalError, "within the", "timeout"):
+            wait(group)
+        assert 0.2 <= time.monotonic() - start < 20
+        group.get_group_store().set("given up", "")
+    group.get_group_store().wait(["given up"])
+
+
+@pytest.mark.parametrize("way", SETTERS)
+def test_a_timeout_can_be_shortened(pools, way):
+    def program():
+        group = dist.new_group() if way in ("function", "backend") else dist.group.WORLD
+        (dist.recv if dist.get_rank() else dist.send)(torch.ones(1), 1 - dist.get_rank(), group)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            SETTERS[way](group, SHORT)
+        assert group._get_backend(CPU).options._timeout == SHORT
+        wait_in_vain(group, WAITS[way])
+
+    run_in_group(pools[TWO_RANKS].configure(), "perseus", program)
+
+
+def test_an_operation_can_have_a_timeout_of_its_own(pools):
+    def program():
+        wait_in_vain(dist.group.WORLD, lambda group: group.barrier(timeout=SHORT).wait())
+
+    run_in_group(pools[TWO_RANKS].configure(), "perseus", program)
+
+
+@on_perseus
+def test_a_timeout_can_be_lengthened(job):
+    group = dist.new_group(timeout=timedelta(seconds=0.05))
+    with raises(ValueError, "-1 s is negative"):
+        group.set_timeout(timedelta(seconds=-1))
+    for timeout in (timedelta(seconds=60), timedelta(0), timedelta.max):
+        _set_pg_timeout(timeout, group)
+        time.sleep(0.2 * (dist.get_rank() == 1))
+        dist.barrier(group)
+
+
+@on_perseus
+def test_a_monitored_barrier_names_the_late_and_the_job_goes_on(job):
+    rank = dist.get_rank()
+    group = dist.new_group(timeout=timedelta(seconds=0.05))  # which does not hold for it
+    for late, names_all, words in (
+        ([1, 2], True, "Ranks 1, 2 failed"),
+        ([1, 2], False, "Rank 1 failed"),
+        ([0], True, "Ranks 0 failed"),
+    ):
+        monitored_barrier(group, timedelta(seconds=60))
+        if rank in late:
+            dist.barrier()
+        with raises(RuntimeError, words, "to pass monitoredBarrier in 0.2 s"):
+            monitored_barrier(group, SHORT, wait_all_ranks=names_all)
+        if rank not in late:
+            dist.barrier()
+    time.sleep(0.1 * rank)
+    monitored_barrier()
+    pair = dist.new_group([1, 2])
+    if rank == 1:
+        with raises(RuntimeError, "Rank 2 failed"):
+            monitored_barrier(pair, 0.05)
+    with raises(TypeError, "timedelta"):
+        monitored_barrier(timeout="long")
+    dist.barrier()
+
+
+@on_perseus
+def test_a_monitored_barrier_names_a_rank_that_has_left(job):
+    if dist.get_rank() != 1:
+        with raises(HorovodInternalError, "Rank 1 failed to pass", "has destroyed"):
+            monitored_barrier()
+
+
+@on_perseus
+def test_gather_single(job):
+    rank, options = dist.get_rank(), dist.distributed_c10d.GatherOptions()
+    options.rootRank, own = 1, torch.tensor([rank, 10 + rank])
+    for output in (torch.zeros(6, dtype=torch.int64), torch.zeros(2, 3, dtype=torch.int64).t()):
+        dist.group.WORLD.gather_single(output if rank == 1 else own[:0], own, options).wait()
+        assert rank != 1 or output.flatten().tolist() == [0, 10, 1, 11, 2, 12]
+    with raises(ValueError if rank == 1 else MismatchError, "has 5 elements; it must have 6"):
+        dist.group.WORLD.gather_single(own.new_zeros(5), own, options).wait()
+
+
+def functional_collectives():
+    ops, rank, found = torch.ops._c10d_functional, dist.get_rank(), []
+    own = torch.arange(3.0) + rank
+    for group in (dist.group.WORLD, dist.new_group(backend="gloo")):
+        name = group.group_name
+        gathered = ops.all_gather_into_tensor_out(own, 3, name, out=(out := torch.zeros(9)))
+        assert gathered is out
+        found.append(ops.wait_tensor(out))
+        if hasattr(ops, "reduce_scatter_tensor_out"):
+            out = ops.reduce_scatter_tensor_out(own, "sum", 3, name, out=torch.zeros(1))
+            found.append(ops.wait_tensor(out))
+        found += map(ops.wait_tensor, ops.all_reduce_coalesced([own, 2 * own], "sum", name))
+        found += map(ops.wait_tensor, ops.all_gather_into_tensor_coalesced([own, own], 3, name))
+        if hasattr(ops, "isend"):
+            sent = ops.isend(own, (rank + 1) % 3, 0, name)
+            found.append(ops.wait_tensor(ops.irecv(torch.zeros(3), (rank - 1) % 3, 0, name)))
+            ops.wait_tensor(sent)
+    dist.barrier()
+    return found
+
+
+def short_forms():
+    group, rank, long = dist.group.WORLD, dist.get_rank(), timedelta(seconds=60)
+    most = dist.ReduceOp.MAX
+    tensors = list(torch.arange(24.0).view(8, 3) + rank)
+    parts = [[each + part for part in range(3)] for each in tensors]
+    for call in (
+        lambda: group.allreduce(tensors[0], most, long),
+        lambda: group.allreduce([tensors[1]], op=most, timeout=long),
+        lambda: group.broadcast(tensors[2], root=1, timeout=long),
+        lambda: group.reduce(tensors[3], 2, most, long),
+        lambda: group.allgather(parts[0], tensors[4], timeout=long),
+        lambda: group.gather(parts[1] if rank == 1 else [], tensors[4], root=1),
+        lambda: group.scatter(tensors[5], parts[2] if rank == 1 else [], 1, long),
+        lambda: group.reduce_scatter(tensors[6], parts[3], op=most),
+        lambda: group.alltoall_base(tensors[7], tensors[4], [], [], long),
+        lambda: group.barrier(long),
+    ):
+        call().wait()
+    tensors[3] *= rank == 2  # elsewhere Gloo leaves partial results
+    return tensors, parts
+
+
+def sequence_numbers_and_stores():
+    found = []
+    for group in (dist.group.WORLD, dist.new_group()):
+        group._set_sequence_number_for_group()
+        for call in (
+            lambda group: None,
+            lambda group: dist.all_reduce(torch.ones(1), group=group),
+            lambda group: dist.broadcast(torch.ones(1), 0, group, async_op=True).wait(),
+            dist.barrier,
+        ):
+            call(group)
+            found.append(group._get_sequence_number_for_group())
+        group.get_group_store().set(f"of {dist.get_rank()}", group.group_name)
+        found.append(_get_process_group_store(group).get("of 2"))
+        found.append(group._has_hooks())
+    return found
+
+
+@pytest.mark.parametrize(
+    "program", [functional_collectives, short_forms, sequence_numbers_and_stores]
+)
+def test_as_on_gloo(job, program):
+    found, expected = (repr(run_in_group(job, each, program)) for each in ("perseus", "gloo"))
+    assert found == expected
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_torchs_own_tests_pass_as_on_gloo(tmp_path):
+    def outcomes(backend):
+        command = [
+            sys.executable,
+            TESTS / "support" / "torch_suite.py",
+            backend,
+            tmp_path / backend,
+        ]
+        subprocess.run(command, env=clean_environment(), check=True)
+        return json.loads((tmp_path / backend).read_text())
+
+    expected = [test for test, outcome in outcomes("gloo").items() if outcome == "passed"]
+    found = outcomes("perseus")
+    assert len(expected) > 100
+    assert {test: found[test] for test in expected if found[test] != "passed"} == {}
