@@ -70,6 +70,10 @@ class LaunchPlan:
         return self.limits.first if self.limits else sum(host.slots for host in self.hosts)
 
     @property
+    def names_hosts(self) -> bool:
+        return list(self.hosts) != [Host("localhost", self.size)]
+
+    @property
     def seconds_to_start(self) -> float:
         return self._given_timeout() or _START_SECONDS
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import math
 import os
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from perseus import settings
+from perseus.launch import host_keys
 from perseus.launch.agent import PREAMBLE, python_command
 from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.hosts import Host
@@ -26,47 +28,52 @@ _TO_START_PYTHON = ("LD_LIBRARY_PATH", "PYTHONHOME")
 _ALIVE_CHECKS = 4
 # So that the ranks, which can say more, notice a lost host before ssh does.
 _SECONDS_AFTER_THE_RANKS = 8
+# An old ssh counts milliseconds in 32 bits.
+_MOST_SECONDS = 86400
+
+_Result = TypeVar("_Result")
 
 
-def _would_ask_about_keys(options: Sequence[str], name: str) -> bool:
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        command = ["ssh", "-G", *options, name]
-        config = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
-        return b"stricthostkeychecking ask" in config.stdout
-    return False
+def is_remote(host: Host) -> bool:
+    return bool(host.user) or not interfaces.is_this_host(host.name)
 
 
-def ssh_command(plan: LaunchPlan, host: Host) -> list[str] | None:
-    """None for this host. Nobody can answer a prompt, so a new host's key is taken on trust."""
-    if not host.user and interfaces.is_this_host(host.name):
-        return None
+def plain_ssh(plan: LaunchPlan, user: str) -> list[str]:
+    """What is the same for all hosts. OpenSSH has had each of these options since 3.8."""
     silence = settings.read_one(plan.environment(), "timeout") + _SECONDS_AFTER_THE_RANKS
     options = [
         "BatchMode=yes",
-        f"ConnectTimeout={plan.seconds_to_connect}",
-        f"ServerAliveInterval={math.ceil(silence / _ALIVE_CHECKS)}",
+        f"ConnectTimeout={min(plan.seconds_to_connect, _MOST_SECONDS)}",
+        f"ServerAliveInterval={min(math.ceil(silence / _ALIVE_CHECKS), _MOST_SECONDS)}",
         f"ServerAliveCountMax={_ALIVE_CHECKS}",
     ]
     flags = ["-T", "-x", *(word for option in options for word in ("-o", option))]
     flags += ["-p", str(plan.ssh_port)] if plan.ssh_port else []
     flags += ["-i", plan.ssh_identity_file] if plan.ssh_identity_file else []
-    flags += ["-l", host.user] if host.user else []
-    if _would_ask_about_keys(flags, host.name):
-        flags += ["-o", "StrictHostKeyChecking=accept-new"]
+    flags += ["-l", user] if user else []
     # By its path, since mpirun changes PATH.
     return [shutil.which("ssh") or "ssh", *flags]
 
 
-def ssh_commands(plan: LaunchPlan) -> list[list[str] | None]:
+def ssh_command(plan: LaunchPlan, host: Host) -> list[str] | None:
+    """None for this host."""
+    if not is_remote(host):
+        return None
+    ssh, *flags = plain_ssh(plan, host.user)
+    return [ssh, *flags, *host_keys.options(ssh, [*flags, host.name])]
+
+
+def for_each(hosts: Sequence[Host], function: Callable[[Host], _Result]) -> list[_Result]:
     with ThreadPoolExecutor(32) as threads:  # a name may take seconds to resolve
-        return list(threads.map(lambda host: ssh_command(plan, host), plan.hosts))
+        return list(threads.map(function, hosts))
 
 
 class SshStarter(Starter):
     def start(self, on_agent: Callable[[AgentHandle], None]) -> None:
         self._agents: list[AgentHandle] = []
         numbers = itertools.count()
-        for host, ssh in zip(self._plan.hosts, ssh_commands(self._plan)):
+        commands = for_each(self._plan.hosts, functools.partial(ssh_command, self._plan))
+        for host, ssh in zip(self._plan.hosts, commands):
             ranks = list(itertools.islice(numbers, host.slots))
             agent = self.start_agent(host, ssh, ranks, self._cleanup)
             self._agents.append(agent)

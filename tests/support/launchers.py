@@ -52,7 +52,7 @@ def by_hand(size, command):
 
 
 @functools.cache
-def _is_open_mpi():
+def is_open_mpi():
     version = subprocess.run(["mpirun", "--version"], capture_output=True, text=True, timeout=30)
     return "HYDRA" not in version.stdout
 
@@ -100,7 +100,7 @@ def mpirun_on_hosts(network, host_of_rank, command):
     counts = collections.Counter(host_of_rank)
     slots = ",".join(f"{network.hosts[index].address}:{count}" for index, count in counts.items())
     shell = str(network.remote_shell)
-    if _is_open_mpi():
+    if is_open_mpi():
         options = ["-H", slots, "-bind-to", "none", "-mca", "plm_rsh_agent", shell]
         options += ["-mca", "btl_tcp_if_include", "eth0"]
     else:

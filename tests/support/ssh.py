@@ -66,10 +66,11 @@ class Cluster:
             (folder / name).write_text("\n".join([*lines, ""]))
         (folder / "ssh").chmod(0o755)
 
-    def variables(self):
-        return {"PATH": f"{self.folder}{os.pathsep}{os.environ['PATH']}", **MPI_OVER_TCP}
+    def variables(self, **others):
+        path = others.pop("PATH", os.environ["PATH"])
+        return {"PATH": f"{self.folder}{os.pathsep}{path}", **MPI_OVER_TCP, **others}
 
     def perseusrun(self, *arguments, **options):
         """On the first host."""
         command = [sys.executable, "-m", "perseus.launch", "-p", PORT, "-i", self.key, *arguments]
-        return Processes([self.hosts[0].command(*command)], **self.variables(), **options)
+        return Processes([self.hosts[0].command(*command)], **self.variables(**options))
