@@ -210,6 +210,12 @@ class Settings:
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.metadata}
+# These act on a DistributedOptimizer or a DDP model, and on no plain collective.
+OF_GRADIENTS = (
+    "wire", "half", "gradient_scale", "no_lane_tuning", "bucket_count", "accumulated_steps",
+    "downsampling", "momentum", "replays", "power_sgd", "power_sgd_rank", "power_sgd_start",
+    "fused_optimizer", "replica_check", "replica_check_steps", "tunes",
+)  # fmt: skip
 
 # How perseusrun tells its ranks where to meet.
 RENDEZVOUS_VARIABLE = "PERSEUS_RENDEZVOUS_DIR"

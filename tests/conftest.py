@@ -53,7 +53,10 @@ if gpu.IS_REAL or _IS_GPU_CHECK:  # which runs the same tests on the stand-in as
 if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")):
     collect_ignore.append("test_against_horovod.py")
 if not HAS_BACKEND:
-    collect_ignore += ["test_backend.py", "test_backend_methods.py", "test_fsdp.py"]
+    collect_ignore += [
+        "test_fsdp.py",
+        *(f"test_backend{x}.py" for x in ("", "_checks", "_methods")),
+    ]
 
 
 class _Pools(Pools):

@@ -18,6 +18,7 @@ class GpuSetup:
     placement: Placement
     address: str | None  # by which this host reaches the others
     without_rdma: dict[int, str]  # the ranks that have none, and their hosts
+    front_end: summary.FrontEnd
 
     def crosses_tcp(self, ranks: Sequence[int]) -> bool:
         """Whether NCCL among these ranks does."""
@@ -56,7 +57,9 @@ class GpuSetup:
             return
         if route.uses_nccl:
             host_without_rdma = next(iter(self.without_rdma.values()), None)
-            line = summary.of_nccl(self.settings, self.placement, route, host_without_rdma)
+            line = summary.of_nccl(
+                self.settings, self.placement, route, host_without_rdma, self.front_end
+            )
         else:
             line = summary.of_cpu_reduce(self.settings, route.words)
         summary.say(self.settings, line)

@@ -18,6 +18,7 @@ from perseus.runtime import crash, summary, timeline
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.job import Job
+from perseus.runtime.summary import FrontEnd
 from perseus.runtime.timeline import Timeline
 from perseus.transport import between_hosts, interfaces, nccl
 from perseus.transport.base import Route, Transport
@@ -32,9 +33,11 @@ def start(environment: Mapping[str, str], among: Any = None) -> Job:
     return start_at(launchers.meet(environment, among), environment)
 
 
-def start_at(rendezvous: Rendezvous, environment: Mapping[str, str]) -> Job:
+def start_at(
+    rendezvous: Rendezvous, environment: Mapping[str, str], front_end: FrontEnd = FrontEnd.HOROVOD
+) -> Job:
     with contextlib.ExitStack() as cleanup:
-        return _Startup(environment, rendezvous, cleanup).run()
+        return _Startup(environment, rendezvous, cleanup).run(front_end)
 
 
 def _core_options(given: settings.Settings, cores: int) -> _core.Options:
@@ -63,7 +66,7 @@ class _Startup:
         self._host = HostLinks(self._rank, cleanup)
         self._remote_links: dict[int, socket.socket] = {}
 
-    def run(self) -> Job:
+    def run(self, front_end: FrontEnd) -> Job:
         everyone = self._rendezvous.everyone
         cards = everyone(self._introduce)
         self._compare(cards)
@@ -105,14 +108,14 @@ class _Startup:
             (rank, s.fileno()) for rank, s in {**self._host.links, **self._remote_links}.items()
         ]
         without_rdma = {rank: card["host"] for rank, card in enumerate(cards) if not card["rdma"]}
-        gpu = GpuSetup(self._settings, placement, address, without_rdma)
+        gpu = GpuSetup(self._settings, placement, address, without_rdma, front_end)
         engine = _core.start(
             topology, options, self._host.memory_fd, self._host.wake_fd, links, transports, gpu
         )
         if self._rank == 0:
             summary.say(
                 self._settings,
-                summary.of_job(self._settings, placement, self._rendezvous)
+                summary.of_job(self._settings, placement, self._rendezvous, front_end)
                 + summary.of_idle(self._environment),
             )
             summary.say(

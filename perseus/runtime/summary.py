@@ -3,16 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import sys
 from collections.abc import Mapping
 
 from perseus import __version__, strategy
 from perseus._core import GpuRoute
 from perseus.rendezvous.base import Rendezvous
-from perseus.settings import AUTO, IDLE_VARIABLES, Half, LogLevel, Mode, Settings, Wire, overruled
+from perseus.settings import (
+    AUTO,
+    IDLE_VARIABLES,
+    OF_GRADIENTS,
+    Half,
+    LogLevel,
+    Mode,
+    Settings,
+    Wire,
+    overruled,
+)
 from perseus.transport.placement import Placement, count
 
 _FP32 = "FP32"
+_PLAIN = f"{_FP32}, since collectives are not compressed"
+
+
+class FrontEnd(enum.Enum):
+    """What a job is started for."""
+
+    HOROVOD = enum.auto()
+    DDP = enum.auto()  # beside a group of torch's own
+    BACKEND = enum.auto()  # which may or may not get a DDP model later
 
 
 def say(settings: Settings, line: str, level: LogLevel = LogLevel.INFO) -> None:
@@ -26,6 +46,11 @@ def _wire_format(settings: Settings, wire: Wire, one_host: bool, flat: bool) -> 
     scale = AUTO if settings.gradient_scale == AUTO else f"{settings.gradient_scale:g}"
     half = "BF16" if settings.half is Half.BF16 else f"FP16 x {scale}"
     return half if wire is Wire.FP16 or flat else f"FP32 inside a host and {half} between hosts"
+
+
+def wire_on_host(settings: Settings, one_host: bool, alone: bool) -> str:
+    flat = not one_host and settings.mode is Mode.FLAT
+    return _FP32 if alone else _wire_format(settings, settings.wire, one_host, flat)
 
 
 def _savings(settings: Settings, alone: bool) -> str:
@@ -47,7 +72,13 @@ def of_idle_variables(settings: Settings, where: str, is_idle: dict[str, bool]) 
     return f"; no effect {where}: {', '.join(idle)}" if idle else ""
 
 
-def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> str:
+def idle_without_reducer(settings: Settings) -> dict[str, bool]:
+    return dict.fromkeys(OF_GRADIENTS, True) | {"wire": settings.wire is not Wire.UNCOMPRESSED}
+
+
+def of_job(
+    settings: Settings, placement: Placement, rendezvous: Rendezvous, front_end: FrontEnd
+) -> str:
     one_host = len(placement.hosts) == 1
     flat = not one_host and settings.mode is Mode.FLAT
     if one_host:
@@ -57,9 +88,9 @@ def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> 
     else:
         transport = f"shared memory and {rendezvous.transport_name}, two levels"
     in_force = settings.wire if placement.size > 1 else Wire.UNCOMPRESSED
-    wire = _wire_format(settings, in_force, one_host, flat)
-
     alone = placement.size == 1
+    wire = wire_on_host(settings, one_host, alone)
+
     idle_anywhere = {
         "gradient_scale": in_force is Wire.UNCOMPRESSED or settings.half is Half.BF16,
         **dict.fromkeys(("half", "downsampling", "power_sgd", "replays"), alone),
@@ -74,6 +105,9 @@ def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> 
         "stall_limit": settings.no_stall_check,
         "master_port": not rendezvous.takes_port or (one_host and not rendezvous.master_address),
         "perf_check_steps": alone,
+        **dict.fromkeys(
+            ("allgather_concatenates", "dynamic_process_sets"), front_end is not FrontEnd.HOROVOD
+        ),
     }
     idle_on_host = {
         "gradient_scale": wire == _FP32 and not idle_anywhere["gradient_scale"],
@@ -81,14 +115,26 @@ def of_job(settings: Settings, placement: Placement, rendezvous: Rendezvous) -> 
         "two_networks": not one_host,
         **dict.fromkeys(("gpu_transport", "nccl_interfaces", "nccl_library"), True),
     }
+    if front_end is FrontEnd.BACKEND:
+        is_idle = {
+            f: not idle_anywhere.get(f) and x for f, x in idle_without_reducer(settings).items()
+        }
+        wire = _PLAIN + of_idle_variables(settings, "without DDP", is_idle)
+        if settings.nan_check or settings.perf_check_steps:
+            wire += "; the checks need an optimizer of torch.optim"
+    else:
+        wire += _savings(settings, alone)
     return (
         f"perseus {__version__}: {count(placement.size, 'rank')} on "
         f"{count(len(placement.hosts), 'host')}; transport {transport}; "
         f"{count(settings.lanes, 'lane')}; wire format {wire}"
-        + _savings(settings, alone)
         + of_idle_variables(settings, "in this job", idle_anywhere)
         + of_idle_variables(settings, "on host tensors", idle_on_host)
     )
+
+
+def of_ddp(settings: Settings, wire: str, alone: bool) -> str:
+    return f"perseus: DDP's gradients have wire format {wire}{_savings(settings, alone)}"
 
 
 def of_idle(environment: Mapping[str, str]) -> str:
@@ -103,7 +149,7 @@ def of_settings(settings: Settings) -> str:
     return f"perseus: in force: {', '.join(values)}"
 
 
-def _wire_on_nccl(settings: Settings, one_host: bool, flat: bool, tcp_host: str | None) -> str:
+def wire_on_nccl(settings: Settings, one_host: bool, flat: bool, tcp_host: str | None) -> str:
     if "wire" in settings.given:
         wire = _wire_format(settings, settings.wire, one_host, flat)
         return f"{wire}, as {settings.source_of('wire')} asks"
@@ -113,7 +159,13 @@ def _wire_on_nccl(settings: Settings, one_host: bool, flat: bool, tcp_host: str 
     return f"{wire}, since host {tcp_host} has no RDMA and NCCL will use TCP"
 
 
-def of_nccl(settings: Settings, placement: Placement, route: GpuRoute, tcp_host: str | None) -> str:
+def of_nccl(
+    settings: Settings,
+    placement: Placement,
+    route: GpuRoute,
+    tcp_host: str | None,
+    front_end: FrontEnd,
+) -> str:
     lanes = f"up to {route.lanes} lanes" if route.lanes > 1 else "1 lane"
     if route.is_short_of_shared_memory:
         lanes += ", for lack of room in /dev/shm"
@@ -121,10 +173,11 @@ def of_nccl(settings: Settings, placement: Placement, route: GpuRoute, tcp_host:
         lanes += ", whose collectives take turns"
     if route.two_networks:
         lanes += ", the last on TCP and the others on RDMA"
-    wire = _wire_on_nccl(settings, len(placement.hosts) == 1, not route.two_level, tcp_host)
+    wire = wire_on_nccl(settings, len(placement.hosts) == 1, not route.two_level, tcp_host)
     levels = "two levels" if route.two_level else "flat"
     return (
-        f"perseus: GPU tensors travel by {route.words}, {levels}; {lanes}; wire format {wire}"
+        f"perseus: GPU tensors travel by {route.words}, {levels}; {lanes}; wire format "
+        + (_PLAIN if front_end is FrontEnd.BACKEND else wire)
         + of_idle_variables(settings, "on them", {"gradient_scale": "FP16 x" not in wire})
     )
 

@@ -19,6 +19,7 @@ from perseus.errors import HorovodInternalError
 from perseus.rendezvous.torch_store import StoreRendezvous, own_part
 from perseus.runtime import crash, startup
 from perseus.runtime.communicators import Communicator, Ranks
+from perseus.runtime.summary import FrontEnd
 
 _LONGEST_TIMEOUT_SECONDS = 1e9  # more would overflow the core's clock
 
@@ -41,6 +42,7 @@ class GroupJob:
         is_world: bool,
         seconds: float,
         entrance: str,
+        front_end: FrontEnd,
     ) -> None:
         environment = strategy.environment()
         rendezvous = StoreRendezvous(own_part(store, environment), rank, len(global_ranks), None)
@@ -54,7 +56,7 @@ class GroupJob:
         else:  # several groups would compete for these
             for field in ("timeline", "mark_cycles", "master_port"):
                 environment.pop(settings.variable_of(field), None)
-        self.job = startup.start_at(rendezvous, environment)
+        self.job = startup.start_at(rendezvous, environment, front_end)
         self.job.comms.world.channel.limit_waits(seconds)
         self._rendezvous = rendezvous
         self._serials: dict[str, int] = {}

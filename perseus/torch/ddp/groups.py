@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
+from perseus.runtime.summary import FrontEnd
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND
 from perseus.torch.ddp.group_job import GroupJob, seconds_of
@@ -43,7 +44,13 @@ def comm_of(group: Any, device: torch.device) -> tuple[Job, Communicator]:
             seconds_of(distributed.timeout_of(group, device)),
         )
         _jobs[group] = GroupJob(
-            store, group.rank(), global_ranks(group), is_world, seconds, "DDP's reduction"
+            store,
+            group.rank(),
+            global_ranks(group),
+            is_world,
+            seconds,
+            "DDP's reduction",
+            FrontEnd.DDP,
         )
         _jobs[group].close_with(group)
     job = _jobs[group].job

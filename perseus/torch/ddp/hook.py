@@ -17,6 +17,7 @@ from perseus._core import Kind
 from perseus.errors import SettingsError
 from perseus.runtime import summary
 from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.settings import LogLevel
 from perseus.torch import algorithms, cuda, sync  # noqa: F401  they register themselves
 from perseus.torch.compat import autograd, dynamo
@@ -38,12 +39,28 @@ _Future = Any  # of a tensor
 _SUM = ReduceOptions()
 _model_counts: weakref.WeakKeyDictionary[Communicator, int] = weakref.WeakKeyDictionary()
 
+_announced: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary()
+
 
 def say_why_not(reason: str, speaks: bool) -> None:
     level = settings.read_or_none(strategy.environment(), "log_level")
     if speaks:
         line = f"perseus: DDP reduces this model's gradients without Perseus, because {reason}"
         summary.say(settings.Settings(log_level=level or LogLevel.TRACE), line, LogLevel.WARNING)
+
+
+def _announce(job: Job, comm: Communicator, is_on_nccl: bool) -> None:
+    """The backend's own line is about its collectives. Models that are alike share this one."""
+    one_host = len({job.placement.host_of_rank[rank] for rank in comm.ranks}) == 1
+    if is_on_nccl:
+        tcp_host = next(filter(None, map(job.gpu.without_rdma.get, comm.ranks)), None)
+        wire = summary.wire_on_nccl(job.settings, one_host, not job.gpu.two_level, tcp_host)
+    else:
+        wire = summary.wire_on_host(job.settings, one_host, comm.size == 1)
+    line = summary.of_ddp(job.settings, wire, comm.size == 1)
+    if line not in _announced.setdefault(job, set()):
+        _announced[job].add(line)
+        summary.say(job.settings, line)
 
 
 class Hook:
@@ -114,6 +131,8 @@ class Hook:
             with handles.refusing(Kind.ALLREDUCE, f"{label}.GPUs", comm):
                 job.engine.claim_gpu(self._gpu)
             gpus.set_up(context, opens_all_lanes=True)
+        if not context.is_beside_torch and comm.index == 0:
+            _announce(job, comm, is_on_nccl=context.gpu_lanes > 0)
 
     def _is_capturing(self) -> bool:
         """A CUDA graph replays the group's allreduce, and nothing that the host has to do."""

@@ -35,8 +35,9 @@ def is_turned_off() -> bool:
 def _init(original: _Method, ddp: Any, *args: Any, **kwargs: Any) -> None:
     if is_turned_off():
         return original(ddp, *args, **kwargs)
-    from perseus.torch.ddp import admission
+    from perseus.torch.ddp import admission, unserved
 
+    unserved.has_seen_ddp = True
     beside_nccl.apply_interface()
     given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
     roll_call = admission.RollCall.before_construction(given)
@@ -80,7 +81,22 @@ def _stand_in(original: _Method, ddp: Any) -> None:
         original(ddp)
 
 
+def _note_group() -> None:
+    if not is_turned_off():
+        from perseus.torch.ddp import unserved
+
+        unserved.note_group()
+
+
+def _make_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _note_group()
+    return original(*args, **kwargs)
+
+
 def apply() -> None:
+    if dist.is_initialized():
+        _note_group()
+    distributed.wrap_making_of_groups(_make_group)
     distributed.wrap_ddp(
         init=_init,
         setstate=_setstate,

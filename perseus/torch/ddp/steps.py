@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from perseus.torch.compat import autograd, dynamo, grad_access
 from perseus.torch.ops import checksum, collectives
 from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.optim import extensions, fused_step, grad_scaling
+from perseus.torch.optim.extensions import Order
 from perseus.torch.reducer import nan_check
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.gradient import Gradient, are_zero, is_finite
@@ -31,6 +33,7 @@ from perseus.torch.reducer.rounds import Rounds
 
 _all_steps: weakref.WeakSet[Steps] = weakref.WeakSet()
 _stepping: list[int] = []  # by id, the optimizers that are in `step()`, outermost first
+_for_others: list[Callable[[Any], None]] = []
 
 
 class Steps:
@@ -184,7 +187,9 @@ def _note_exit(optimizer: Any) -> None:
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     all_steps, closure = _steps_of(optimizer)[0], extensions.closure_in(args, kwargs)
-    if not all_steps:
+    is_reduced = all_steps or not _for_others or extensions.of(optimizer).has(Order.DISTRIBUTION)
+    listeners = [] if is_reduced else _for_others
+    if not (all_steps or listeners):
         return None
     if any(steps.fuses for steps in all_steps):
         fused_step.choose(optimizer, True)
@@ -192,6 +197,8 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     def prepare() -> None:
         for steps in all_steps:
             steps.before_update(optimizer)
+        for listener in listeners:
+            listener(optimizer)
 
     def evaluate() -> Any:
         loss = closure()
@@ -199,7 +206,8 @@ def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
         return loss
 
     _note_exit(optimizer)  # from a step that has raised
-    _stepping.append(id(optimizer))
+    if all_steps:
+        _stepping.append(id(optimizer))
     if not callable(closure):
         return prepare()
     if args[1:]:
@@ -212,6 +220,12 @@ def _after_step(optimizer: Any, *_: Any) -> None:
     all_steps, ids = _steps_of(optimizer)
     for steps in all_steps:
         steps.after_step(optimizer, ids)
+
+
+def watch_other_optimizers(listener: Callable[[Any], None]) -> None:
+    """It gets each optimizer whose gradients are no reducer's, before the update."""
+    _for_others.append(listener)
+    _watch_optimizers()
 
 
 @functools.cache

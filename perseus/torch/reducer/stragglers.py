@@ -9,16 +9,20 @@ from __future__ import annotations
 import collections
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch
 
 from perseus.runtime import summary
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.settings import LogLevel
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.reducer.step_state import Context
+
+_Compare = Callable[[torch.Tensor], None]
 
 _FEWEST_STEPS = 4
 _SHORTEST_WINDOW = 10
@@ -41,7 +45,14 @@ class Stopwatch:
         self._key: object = None
 
     def note_step(self, context: Context) -> None:
-        job, comm = context.job, context.comm
+        def compare(table: torch.Tensor) -> None:
+            name = f"{context.label}.perf check"
+            collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, comm=context.comm)
+
+        self.lap(context.job, context.comm, compare)
+
+    def lap(self, job: Job, comm: Communicator, compare: _Compare) -> None:
+        """`compare` takes the maximum of a table in place, over some or all ranks of `comm`."""
         interval = job.settings.perf_check_steps
         if not interval or comm.size == 1:
             return
@@ -56,16 +67,15 @@ class Stopwatch:
         self._last = now
         self._steps += 1
         if self._steps % interval == 0 and len(self._own_times) >= _FEWEST_STEPS:
-            self._compare(context)
+            self._report(job, comm, compare)
 
-    def _compare(self, context: Context) -> None:
-        job, comm, name = context.job, context.comm, f"{context.label}.perf check"
+    def _report(self, job: Job, comm: Communicator, compare: _Compare) -> None:
         gpu = job.engine.first_gpu()
         # A table with a row for each rank. That of a rank which has joined stays negative.
         table = torch.full((comm.size, 3), -1.0, dtype=torch.float64, device="cpu")
         own = [*np.quantile(self._own_times, [0.25, 0.5]), -1 if gpu is None else gpu]
         table.numpy()[comm.index] = own
-        collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, comm=comm)
+        compare(table)
         rows = {rank: row for rank, row in zip(comm.ranks, table.tolist()) if row[1] >= 0}
         if min(rows) != job.placement.rank:
             return

@@ -17,6 +17,7 @@ from perseus.torch import cuda
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND, futures, operations, redirects
 from perseus.torch.ddp.backend.arguments import all_of, listed, nested, options_of, own_timeout
+from perseus.torch.ddp.backend.checks import steps
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
 from perseus.torch.ddp.backend.membership import Membership
@@ -47,6 +48,7 @@ class Group(_Base):  # type: ignore[misc]
         self._store, self._sequence_number = options.store, 0
         self._monitored = MonitoredBarrier(self.membership, options.store)
         self._comm = self.membership.comm
+        self._checks = steps.for_group(self.membership)
         self._in_flight = InFlight()
         self._lineage = Lineage(self._comm, "callback")
         self._coalesced: list[Work] | None = None
@@ -70,6 +72,8 @@ class Group(_Base):  # type: ignore[misc]
             blocks = waits and not gpus
             spans = [] if waits else spans_of(outputs, inputs)
             self._in_flight.settle_all() if waits else self._in_flight.make_way_for(spans)
+            if self._checks and hasattr(opts, "reduceOp"):
+                self._checks.note(self.membership, kind, opts.reduceOp, inputs or outputs)
             if len(starts) == 1 and name is None:
                 handle = starts[0](comm, blocks)
         except BAD_ARGUMENT as error:
@@ -109,6 +113,8 @@ class Group(_Base):  # type: ignore[misc]
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
         with handles.refusing(Kind.ALLGATHER, None, self._comm):
             is_mean = operations.is_sparse_mean(op)
+        if self._checks:
+            self._checks.note(self.membership, Kind.ALLREDUCE, op, [tensor])
         total = rows.sparse_sum(tensor, None, is_mean, self._comm)().coalesce()
         with torch.no_grad():
             return self._work(None, [tensor.copy_(total)])

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from perseus.runtime import crash
 from perseus.runtime.communicators import Communicator
+from perseus.runtime.summary import FrontEnd
 from perseus.torch.ddp.backend import futures
 from perseus.torch.ddp.backend.messages import Messages
 from perseus.torch.ddp.group_job import GroupJob, call_at_exit, seconds_of
@@ -29,6 +30,8 @@ class Membership:
         world: Membership | None = getattr(dist.group.WORLD, "membership", None) if ranks else None
         self._name_counts: collections.Counter[str] = collections.Counter()
         self._endings: list[Callable[[], object]] = []
+        self.has_ended = False
+        self.missed_checks: set[str] = set()  # that have been reported
         # A communicator's ranks rise.
         if world and list(ranks) == sorted(ranks):
             self.owner: GroupJob = world.owner
@@ -44,6 +47,7 @@ class Membership:
                 not ranks,
                 self.seconds,
                 entrance,
+                FrontEnd.BACKEND,
             )
             self._serial, self.comm = 0, self.owner.job.comms.world
             crash.watch_exit_codes()
@@ -71,6 +75,7 @@ class Membership:
         """The ranks of a subgroup may meet elsewhere before they destroy it, so its own job, if it
         has one, is left to the end of the default group or of the process.
         """
+        self.has_ended = True
         while self._endings:
             self._endings.pop()()
 

@@ -58,6 +58,10 @@ def _reduction_of(op: Any, data: Tensor) -> Reduction:
     return (options if cuda.device_of(data) is None else _as_on_nccl(options)).for_type(data.dtype)
 
 
+def is_sum(op: Any) -> bool:
+    return _number_of(op) in (int(_Op.SUM), int(_Op.AVG), int(_Op.PREMUL_SUM))
+
+
 def is_sparse_mean(op: Any) -> bool:
     if _number_of(op) not in (int(_Op.SUM), int(_Op.AVG)):
         raise ValueError("a sparse tensor can only be summed or averaged")
