@@ -1,8 +1,23 @@
 """The errors that Perseus raises. Each names the ranks, and the tensor or variable, at fault."""
 
+from __future__ import annotations
+
+from perseus.failure import Failure
+
 
 class HorovodInternalError(RuntimeError):
-    """A collective failed. Unless a subclass says otherwise, the job is over."""
+    """A collective failed. Unless a subclass says otherwise, the job is over.
+
+    `HorovodInternalError(text, failure=None)`: the `failure` says which rank has ended the job, and
+    how. Like Horovod's class, this one also takes any other arguments.
+    """
+
+    def __init__(self, *args: object, failure: Failure | None = None) -> None:
+        second = args[1] if len(args) == 2 else ()
+        if second is None or isinstance(second, Failure):
+            args, failure = args[:1], second
+        super().__init__(*args)
+        self.failure = failure
 
 
 class ShutdownError(HorovodInternalError):
@@ -24,9 +39,10 @@ class StartError(HorovodInternalError):
 class LaunchError(RuntimeError):
     """A job that `perseus.run` launched did not start, or failed. The text is the summary."""
 
-    def __init__(self, summary: str, exit_code: int = 1) -> None:
+    def __init__(self, summary: str, exit_code: int = 1, failure: Failure | None = None) -> None:
         super().__init__(summary)
         self.exit_code = exit_code
+        self.failure = failure
 
 
 class NonFiniteGradientError(RuntimeError):

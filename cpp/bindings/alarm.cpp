@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "bindings/python_errors.h"
 #include "support/threads.h"
 
 namespace py = pybind11;
@@ -19,7 +20,7 @@ py::module_ import_helpers() { return py::module_::import("perseus.runtime.alarm
 // When it rings there is no time to read a file.
 Alarm::Alarm() { import_helpers(); }
 
-void Alarm::ring(const std::string& cause) {
+void Alarm::ring(const Failure& cause) {
   cause_ = cause;
   has_rung_ = true;
   if (is_stopped_) return;
@@ -44,7 +45,7 @@ void Alarm::keep_trying() {
 
 bool Alarm::try_to_raise() {
   const auto helpers = import_helpers();
-  const py::object error = helpers.attr("class_that_makes")(py::bytes(cause_));
+  const py::object error = helpers.attr("class_that_makes")(to_python(cause_));
   const py::object thread = helpers.attr("thread_to_interrupt")(threads_);
   if (thread.is_none() || is_stopped_) return false;
   raised_in_ = thread.cast<unsigned long>();

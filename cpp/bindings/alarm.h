@@ -2,8 +2,10 @@
 
 #include <atomic>
 #include <memory>
-#include <string>
+#include <optional>
 #include <vector>
+
+#include "support/failure.h"
 
 namespace perseus {
 
@@ -16,7 +18,7 @@ class Alarm : public std::enable_shared_from_this<Alarm> {
   Alarm();
 
   // Once, on any thread. It does not wait for the GIL, which a blocked call may be holding.
-  void ring(const std::string& cause);
+  void ring(const Failure& cause);
   // Whether its thread may still ask for the GIL.
   bool is_ringing() const { return is_ringing_; }
 
@@ -28,15 +30,15 @@ class Alarm : public std::enable_shared_from_this<Alarm> {
   void silence();
   // What this has raised may have been swallowed, so it counts only if a handler shuts down.
   bool is_unheard() const { return has_rung_ && !is_heard_; }
-  // Empty unless this has raised it.
-  std::string raised() const { return raised_in_ ? cause_ : ""; }
+  // Nothing unless this has raised it.
+  std::optional<Failure> raised() const { return raised_in_ ? cause_ : std::nullopt; }
 
  private:
   void keep_trying();
   bool try_to_raise();
   void stop();
 
-  std::string cause_;
+  std::optional<Failure> cause_;
   std::atomic<bool> has_rung_{false};
   std::atomic<bool> is_ringing_{false};
   std::atomic<bool> is_stopped_{false};

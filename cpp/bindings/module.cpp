@@ -86,18 +86,6 @@ long checked(long result) {
   throw py::error_already_set();
 }
 
-void translate_errors(std::exception_ptr error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const ShutdownError& cause) {
-    set_error("ShutdownError", cause.what());
-  } catch (const JobError& cause) {
-    set_error("HorovodInternalError", cause.what());
-  } catch (const MismatchError& cause) {
-    set_error("MismatchError", cause.what());
-  }
-}
-
 void define_enums(py::module_& module) {
   py::enum_<DType>(module, "DType")
       .value("float16", DType::Float16)

@@ -44,7 +44,7 @@ thread_local int own_waiting_count = 0;
 thread_local bool is_helper = false;  // it has waited passively, so the program does not run on it
 
 Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
-  options.gpu.interrupt = [alarm](const std::string& cause) { alarm->ring(cause); };
+  options.gpu.interrupt = [alarm](const Failure& cause) { alarm->ring(cause); };
   return options;
 }
 
@@ -246,7 +246,7 @@ void Rank::note_follower() {
 }
 
 void Rank::note_ending(const JobError& error) {
-  ending_ = error.what();
+  ending_ = error.failure;
   if (!is_helper) alarm_->note_heard();
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bindings/alarm.h"
+#include "bindings/python_errors.h"
 #include "bindings/python_fillers.h"
 #include "engine/engine.h"
 
@@ -83,8 +84,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   void fail(const std::string& cause);
   void leave_after_exception();
   void shutdown() { stop(true); }
-  // Empty unless the job ended by one.
-  pybind11::bytes fault() { return engine().is_broken() ? engine().fault() : ""; }
+  pybind11::object fault() { return to_python(engine().fault()); }
 
   void confirm();
 
@@ -95,7 +95,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   double seconds_waited() const { return to_seconds(waited_); }
 
   // Why the job is over, if a caller has been told so.
-  pybind11::bytes ending() const { return ending_.empty() ? alarm_->raised() : ending_; }
+  pybind11::object ending() const { return to_python(ending_ ? ending_ : alarm_->raised()); }
   void note_ending(const JobError& error);
   // This thread has a stream wait for a collective, in place of itself.
   void note_follower();
@@ -138,7 +138,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   int waiting_count_ = 0;
   Clock::time_point waiting_since_;
   Duration waited_{};
-  std::string ending_;
+  std::optional<Failure> ending_;
 };
 
 }  // namespace perseus

@@ -15,7 +15,6 @@ constexpr Duration kLongestBeatInterval = std::chrono::seconds(1);
 constexpr int kFewestBeatsInTimeout = 5;
 constexpr Duration kPauseForRoom = std::chrono::milliseconds(1);
 constexpr Duration kLastFlush = std::chrono::seconds(1);
-constexpr const char* kSilence = " is frozen or cut off";
 
 int whole_milliseconds(Duration duration) {
   const auto count = std::chrono::ceil<std::chrono::milliseconds>(duration).count();
@@ -48,15 +47,13 @@ Control::~Control() {
   thread_.join();
 }
 
-bool Control::is_silence(const std::string& cause) {
-  return cause.find(kSilence) != std::string::npos;
-}
-
 void Control::run() {
   try {
     serve();
+  } catch (const JobError& error) {
+    health_.fail(error.failure);
   } catch (const std::exception& error) {
-    health_.fail(error.what());
+    health_.fail_here(error);
   }
   if (health_.failed()) {
     for (Link& link : links_) link.send({Frame::kFailure, {}, health_.cause()});
@@ -111,12 +108,13 @@ void Control::wait_for_events(Duration limit) {
 
 void Control::receive(Link& link) {
   if (!link.receive()) {
-    throw JobError(topology_.who(link.peer()) + " is gone: its process ended or its link broke");
+    throw JobError(Failure::of(Failure::kLost, topology_, link.peer(),
+                               "is gone: its process ended or its link broke"));
   }
   try {
     while (const auto frame = link.next_frame()) {
       if (frame->type == Frame::kHeartbeat) continue;
-      if (frame->type == Frame::kFailure) throw JobError(frame->text);
+      if (frame->type == Frame::kFailure) throw JobError(frame->failure);
       if (!is_remote(link) || (frame->type == Frame::kReady) != host_tally_.has_value()) {
         throw BadFrame("tickets that are not meant for " + topology_.who(topology_.rank()));
       }
@@ -127,7 +125,8 @@ void Control::receive(Link& link) {
       }
     }
   } catch (const BadFrame& error) {
-    throw JobError(topology_.who(link.peer()) + " sent " + error.what());
+    throw JobError(
+        Failure::of(Failure::kFailed, topology_, link.peer(), std::string("sent ") + error.what()));
   }
 }
 
@@ -137,9 +136,9 @@ void Control::beat() {
   for (Link& link : links_) {
     if (link.count_silence() * beat_interval_ >= timeout_) {
       std::ostringstream cause;
-      cause << topology_.who(link.peer()) << kSilence << ": nothing was heard from it for "
-            << to_seconds(timeout_) << " s (GLOO_TIMEOUT_SECONDS)";
-      throw JobError(cause.str());
+      cause << "is frozen or cut off: nothing was heard from it for " << to_seconds(timeout_)
+            << " s (GLOO_TIMEOUT_SECONDS)";
+      throw JobError(Failure::of(Failure::kSilent, topology_, link.peer(), cause.str()));
     }
     if (!link.has_unsent()) link.send({Frame::kHeartbeat});
   }

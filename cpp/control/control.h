@@ -33,9 +33,6 @@ class Control {
   // Sends what is left, and closes the links.
   ~Control();
 
-  // Whether a cause of failure, this rank's or one that was passed on, is that a rank fell silent.
-  static bool is_silence(const std::string& cause);
-
  private:
   void run();
   void serve();

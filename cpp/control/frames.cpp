@@ -19,14 +19,34 @@ bool is_valid(uint32_t type, size_t length) {
   return type == Frame::kFailure || (type == Frame::kHeartbeat && length == 0);
 }
 
+std::string body_of(const Frame& frame) {
+  if (carries_tickets(frame.type)) {
+    return {reinterpret_cast<const char*>(frame.tickets.data()),
+            frame.tickets.size() * sizeof(Ticket)};
+  }
+  if (frame.type != Frame::kFailure) return "";
+  Writer fields;
+  fields.number(frame.failure.kind);
+  fields.number(frame.failure.rank);
+  fields.text(frame.failure.host);
+  return (fields.bytes() + frame.failure.text).substr(0, Frame::kLargestBody);
+}
+
+Failure parse_failure(std::string_view body) {
+  try {
+    Reader in(body);
+    const Failure failure{in.number<Failure::Kind>(), in.number<int32_t>(), in.text(), in.rest()};
+    if (failure.kind < Failure::kKindCount && failure.rank >= Failure::kNobody) return failure;
+  } catch (const std::runtime_error&) {
+    // It ends too early, which is as bad.
+  }
+  throw BadFrame("a malformed report of a failure");
+}
+
 }  // namespace
 
 std::string encode(const Frame& frame) {
-  const std::string_view body =
-      carries_tickets(frame.type)
-          ? std::string_view(reinterpret_cast<const char*>(frame.tickets.data()),
-                             frame.tickets.size() * sizeof(Ticket))
-          : std::string_view(frame.text).substr(0, Frame::kLargestBody);
+  const std::string body = body_of(frame);
   Writer header;
   header.number<uint32_t>(frame.type);
   header.number(static_cast<uint32_t>(body.size()));
@@ -57,8 +77,8 @@ std::optional<Frame> FrameParser::next() {
   if (carries_tickets(type)) {
     frame.tickets.resize(length / sizeof(Ticket));
     std::memcpy(frame.tickets.data(), body.data(), length);
-  } else {
-    frame.text = body;
+  } else if (type == Frame::kFailure) {
+    frame.failure = parse_failure(body);
   }
   return frame;
 }

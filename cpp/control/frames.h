@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "negotiation/ticket.h"
+#include "support/failure.h"
 
 namespace perseus {
 
@@ -17,7 +18,7 @@ struct Frame {
     kHeartbeat = 1,  // empty
     kReady,          // tickets that all ranks of the sending host have posted
     kDecided,        // a batch of tickets that all hosts are ready for
-    kFailure,        // the cause, as text
+    kFailure,        // its kind, rank and host, and then its text
   };
 
   static constexpr size_t kMostTickets = 4096;
@@ -25,7 +26,7 @@ struct Frame {
 
   Type type;
   std::vector<Ticket> tickets = {};
-  std::string text = {};
+  Failure failure = {};
 };
 
 struct BadFrame : std::runtime_error {

@@ -1,7 +1,5 @@
 #include "engine/ending.h"
 
-#include "control/control.h"
-
 namespace perseus {
 
 void Ending::close(std::exception_ptr cause) {
@@ -20,24 +18,21 @@ void Ending::leave(bool has_raised) {
 // has not submitted by then would wait for ever, and only the job's failure can end it.
 void Ending::note_leaver(const Ticket& decision, uint64_t unticketed) {
   const int leaver = static_cast<int>(decision.signature & ~Ticket::kHasRaised);
-  const char* const why = decision.signature & Ticket::kHasRaised ? ", after an exception" : "";
-  left_in_order_ = true;
+  const std::string why = decision.signature & Ticket::kHasRaised ? ", after an exception" : "";
+  leaving_ = Failure::of(Failure::kLeft, topology_, leaver, "has shut down or exited" + why);
   negotiator_.post({Ticket::kReplays, unticketed, 0});
-  close(std::make_exception_ptr(
-      ShutdownError(topology_.who(leaver) + " has shut down or exited" + why)));
+  close(std::make_exception_ptr(ShutdownError(*leaving_)));
 }
 
 void Ending::note_unequal_unticketed(bool replays) {
-  try {
-    if (closed_) std::rethrow_exception(closed_);
-  } catch (const std::exception& leaving) {
-    const std::string step = replays ? "replayed step" : "step";
-    health_.fail(leaving.what() + (", in the middle of a " + step));
-  }
+  if (!leaving_) return;
+  Failure cause = *leaving_;
+  cause.text += replays ? ", in the middle of a replayed step" : ", in the middle of a step";
+  health_.fail(std::move(cause));
 }
 
 void Ending::report_if_drained() {
-  if (!left_in_order_ || drained_ || !is_idle_() || health_.failed()) return;
+  if (!leaving_ || drained_ || !is_idle_() || health_.failed()) return;
   drained_ = true;
   negotiator_.post({Ticket::kDrained, 0, 0});
 }
@@ -45,9 +40,9 @@ void Ending::report_if_drained() {
 bool Ending::is_over() const { return closed_ && is_idle_() && (all_drained_ || health_.failed()); }
 
 // At the end links close in any order. But a rank that is silent would hold up its launcher.
-bool Ending::is_broken() const {
-  return health_.failed() &&
-         (!(left_in_order_ && drained_) || Control::is_silence(health_.cause()));
+std::optional<Failure> Ending::fault() const {
+  if (!health_.failed() || (drained_ && health_.cause().kind != Failure::kSilent)) return {};
+  return health_.cause();
 }
 
 }  // namespace perseus

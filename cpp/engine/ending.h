@@ -38,8 +38,8 @@ class Ending {
 
   // Whether this rank may close its links.
   bool is_over() const;
-  // Whether the job ended by a fault, not by a shutdown.
-  bool is_broken() const;
+  // See Engine.
+  std::optional<Failure> fault() const;
 
  private:
   const Topology& topology_;
@@ -47,7 +47,7 @@ class Ending {
   Health& health_;
   const std::function<bool()> is_idle_;
   std::exception_ptr closed_;
-  bool left_in_order_ = false;
+  std::optional<Failure> leaving_;  // if the job ends by a shutdown
   bool drained_ = false;
   bool all_drained_ = false;
 };

@@ -243,9 +243,9 @@ void Engine::fail(const std::string& cause) {
   if (!ending_.closed()) health_.fail_here(std::runtime_error(cause));
 }
 
-bool Engine::is_broken() {
+std::optional<Failure> Engine::fault() {
   Lock lock(mutex_);
-  return ending_.is_broken();
+  return ending_.fault();
 }
 
 void Engine::schedule(const std::vector<Ticket>& batch) {

@@ -66,10 +66,8 @@ class Engine {
   // nothing once the job is ending, or a consequence would take the blame from the rank that left.
   void fail(const std::string& cause);
 
-  // Whether the job ended by a fault, not by a shutdown.
-  bool is_broken();
-  // Valid once it has.
-  const std::string& fault() const { return health_.cause(); }
+  // Nothing unless the job has ended by a fault, as opposed to a shutdown.
+  std::optional<Failure> fault();
 
  private:
   using Lock = Executor::Lock;

@@ -99,7 +99,7 @@ bool GpuScheduler::apply(const Ticket& decision) {
   if (decision.key == Ticket::kSeveralGpus) return some_rank_has_several_gpus_ = true;
   if (decision.key == Ticket::kGpuStall) {
     executor_.push({{}, [this, position = program_order_.count](Lane& lane, const Operations&) {
-                      gpu_.examine_stall(lane, position);
+                      if (auto stall = gpu_.examine_stall(lane, position)) health_.fail(*stall);
                       return std::exception_ptr();
                     }});
     return true;

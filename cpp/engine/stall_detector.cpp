@@ -164,7 +164,7 @@ Operations StallDetector::make_answers(const Verdict& verdict, const Operation* 
 }
 
 void StallDetector::carry_out(const Verdict& verdict, const Operations& answers) {
-  if (!verdict.fatal.empty()) return health_.fail(verdict.fatal);
+  if (verdict.fatal) return health_.fail(*verdict.fatal);
   stuck_ = verdict.is_stuck;
   give_way(verdict);
   complain(verdict);
@@ -208,7 +208,9 @@ void StallDetector::attach_report(const Verdict& verdict) {
 
 void StallDetector::complain(const Verdict& verdict) {
   if (verdict.seconds_delayed >= to_seconds(options_.stall_limit)) {
-    return health_.fail(verdict.delay + " (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS)");
+    Failure cause = verdict.delay;
+    cause.text += " (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS)";
+    return health_.fail(std::move(cause));
   }
   if (topology_.rank() != 0 || !options_.reports_stalls) return;
   const bool is_due = !verdict.report.empty() && verdict.seconds_stuck >= kSecondsBeforeStallReport;
@@ -221,7 +223,7 @@ void StallDetector::complain(const Verdict& verdict) {
   if (verdict.seconds_delayed >= to_seconds(options_.stall_warning) &&
       Clock::now() >= next_delay_report_) {
     next_delay_report_ = Clock::now() + options_.stall_warning / 2;
-    std::fprintf(stderr, "perseus: %s%s\n", verdict.delay.c_str(), verdict.details.c_str());
+    std::fprintf(stderr, "perseus: %s%s\n", verdict.delay.text.c_str(), verdict.details.c_str());
   }
 }
 

@@ -93,13 +93,16 @@ class Judge {
       const auto gone = std::find_if(missing.begin(), missing.end(),
                                      [&](int rank) { return snapshots_[rank].has_said_farewell; });
       if (gone != missing.end() && (each.is_awaited || each.entry.name.empty())) {
-        verdict_.fatal = topology_.who(*gone) + " has destroyed its process group or exited, " +
-                         "and never submitted " + in_words(each.entry);
+        verdict_.fatal =
+            Failure::of(Failure::kLeft, topology_, *gone,
+                        "has destroyed its process group or exited, and never submitted " +
+                            in_words(each.entry));
       } else if (each.is_overdue && !missing.empty()) {
-        verdict_.fatal = topology_.who(missing[0]) + " has not submitted " + in_words(each.entry) +
-                         ", within the timeout of the process group" + details();
+        verdict_.fatal = Failure::of(Failure::kStalled, topology_, missing[0],
+                                     "has not submitted " + in_words(each.entry) +
+                                         ", within the timeout of the process group" + details());
       }
-      if (!verdict_.fatal.empty()) return true;
+      if (verdict_.fatal) return true;
     }
     return false;
   }
@@ -246,7 +249,9 @@ class Judge {
       for (int rank : ends(each) ? missing_from(each) : std::vector<int>()) {
         if (snapshots_[rank].is_in(each.entry.set)) continue;
         // It has not added the set, and so cannot answer.
-        verdict_.fatal = "ranks wait for different operations" + tabulate_by_rank(topology_, waits);
+        verdict_.fatal = Failure::blaming(
+            Failure::kStalled, topology_, Failure::kNobody,
+            "ranks wait for different operations" + tabulate_by_rank(topology_, waits));
       }
     }
   }
@@ -261,9 +266,12 @@ class Judge {
       const std::vector<int> missing = missing_from(each);
       if (missing.empty()) continue;
       verdict_.seconds_delayed = snapshot.seconds_waited;
-      verdict_.delay = in_words(*entry) + ", has waited " +
-                       std::to_string(static_cast<long>(snapshot.seconds_waited)) + " s for " +
-                       (missing.size() == 1 ? topology_.who(missing[0]) : topology_.list(missing));
+      const std::string text =
+          in_words(*entry) + ", has waited " +
+          std::to_string(static_cast<long>(snapshot.seconds_waited)) + " s for " +
+          (missing.size() == 1 ? topology_.who(missing[0]) : topology_.list(missing));
+      const int culprit = missing.size() == 1 ? missing[0] : Failure::kNobody;
+      verdict_.delay = Failure::blaming(Failure::kStalled, topology_, culprit, text);
     }
     const auto is_awaited = [](const auto& each) {
       return each.second.is_awaited && each.first != Ticket::kJoin;

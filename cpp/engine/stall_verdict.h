@@ -4,6 +4,7 @@
 
 #include "engine/operation.h"
 #include "engine/snapshot.h"
+#include "support/failure.h"
 
 // At a stall every rank waits and nothing is ready. The ranks then swap snapshots, and each
 // works out the same verdict from them. A rank may also call for that while others are busy: when
@@ -20,7 +21,7 @@ struct Answer {
 };
 
 struct Verdict {
-  std::string fatal;  // why the job cannot go on
+  std::optional<Failure> fatal;  // why the job cannot go on
   std::vector<Answer> answers;
   bool prolongs_join = false;  // a successor comes next, which may need an answer too
 
@@ -31,7 +32,7 @@ struct Verdict {
   std::string report;     // who waits for what, if the ranks are stuck and go on waiting
   double seconds_stuck = 0;
 
-  std::string delay;  // the longest wait for ranks that are busy, in words
+  Failure delay;  // the longest wait for ranks that are busy
   double seconds_delayed = 0;
 
   bool gives_up = false;  // the answers end waits that were stuck for too long

@@ -197,7 +197,7 @@ void Gpu::run_through_host(Lane& lane, int ordinal, const Collective& collective
   if (error) std::rethrow_exception(error);
 }
 
-void Gpu::examine_stall(Lane& lane, uint64_t position) {
+std::optional<Failure> Gpu::examine_stall(Lane& lane, uint64_t position) {
   std::unique_lock lock(mutex_);
   const Watchdog::Verdict own = watchdog_ ? watchdog_->verdict() : Watchdog::Verdict{};
   lock.unlock();
@@ -207,19 +207,21 @@ void Gpu::examine_stall(Lane& lane, uint64_t position) {
   const uint64_t reached_by_all = *std::min_element(reached.begin(), reached.end());
   std::vector<int> stalled;
   for (int rank = 0; rank < lane.topology().size(); ++rank) {
-    if (states[rank] == Watchdog::kActive) return;
+    if (states[rank] == Watchdog::kActive) return {};
     // Work that no ticket has placed may wait for a rank whose program has not come so far.
     if (states[rank] == Watchdog::kStalled && awaited[rank] <= reached_by_all) {
       stalled.push_back(rank);
     }
   }
-  if (stalled.empty()) return;
+  if (stalled.empty()) return {};
   std::ostringstream cause;
-  cause << "NCCL has made no progress on " << lane.topology().list(stalled) << " for "
-        << to_seconds(timeout_)
+  const Topology& topology = lane.topology();
+  cause << topology.who(topology.rank()) << " failed: NCCL has made no progress on "
+        << topology.list(stalled) << " for " << to_seconds(timeout_)
         << " s (GLOO_TIMEOUT_SECONDS), though every rank is alive and has its tensors ready. "
            "Suspect the links between the GPUs; NCCL_DEBUG=INFO tells more";
-  throw GpuError(cause.str());
+  const int culprit = stalled.size() == 1 ? stalled[0] : Failure::kNobody;
+  return Failure::blaming(Failure::kStalled, topology, culprit, cause.str());
 }
 
 void Gpu::notice_failure() {
@@ -237,7 +239,7 @@ void Gpu::close() {
   // Freeing waits for the whole device, where a kernel of the user's may wait for a lost rank.
   const LastResort last_resort(options_.abort_limit,
                                "ending the process, since the GPU does not stop after: " +
-                                   (health_.failed() ? health_.cause() : "shutdown()"));
+                                   (health_.failed() ? health_.cause().text : "shutdown()"));
   watchdog.reset();
   launcher_.reset();
   resources.clear();

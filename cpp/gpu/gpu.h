@@ -38,8 +38,8 @@ class Gpu {
                         const std::vector<Mark>& ready);
 
   // All ranks call this together, with the last position that they have given to the launcher.
-  // Throws if NCCL has stalled with no rank to wait for.
-  void examine_stall(Lane& lane, uint64_t position);
+  // Returns a failure if NCCL has stalled with no rank to wait for.
+  std::optional<Failure> examine_stall(Lane& lane, uint64_t position);
 
   void notice_failure();
   // When nothing runs any more.

@@ -5,6 +5,7 @@
 
 #include "gpu/nccl.h"
 #include "support/bell.h"
+#include "support/failure.h"
 
 namespace perseus {
 
@@ -55,7 +56,7 @@ struct GpuOptions {
 
   // The job has failed, and a caller's stream is about to go on with what a collective has left.
   // It is called with the engine's lock held.
-  std::function<void(const std::string& cause)> interrupt = [](const std::string&) {};
+  std::function<void(const Failure&)> interrupt = [](const Failure&) {};
 };
 
 }  // namespace perseus

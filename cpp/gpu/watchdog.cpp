@@ -63,7 +63,8 @@ void Watchdog::watch() {
 
 void Watchdog::see_failure_through() {
   const LastResort last_resort(
-      abort_limit_, "ending the process, since the GPU does not stop after: " + health_.cause());
+      abort_limit_,
+      "ending the process, since the GPU does not stop after: " + health_.cause().text);
   if (launcher_.wind_up(kTimeToLeaveNccl)) return;
   launcher_.abort_communicators();
   launcher_.wind_up(2 * abort_limit_);

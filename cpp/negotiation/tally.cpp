@@ -1,6 +1,7 @@
 #include "negotiation/tally.h"
 
-#include "support/errors.h"
+#include <stdexcept>
+
 #include "support/mapping.h"
 
 namespace perseus {
@@ -62,7 +63,7 @@ Tally::Index Tally::allocate(const Ticket& ticket) {
   } else if (header_.highest_used + 1 < row_count(voters_)) {
     index = ++header_.highest_used;
   } else {
-    throw JobError("too many operations are waiting for negotiation");
+    throw std::runtime_error("too many operations are waiting for negotiation");
   }
   rows_[index] = {ticket, 0, kNone};
   return index;

@@ -11,16 +11,17 @@ constexpr Duration kDiagnosisTime = std::chrono::seconds(1);
 
 }  // namespace
 
-void Health::fail(const std::string& cause) {
+void Health::fail(Failure cause) {
   std::lock_guard lock(mutex_);
   if (failed()) return;
-  cause_ = cause;
+  cause_ = std::move(cause);
   failed_.store(true);
   control_.ring();
 }
 
 void Health::fail_here(const std::exception& error) {
-  fail(topology_.who(topology_.rank()) + " failed: " + error.what());
+  fail(Failure::of(Failure::kFailed, topology_, topology_.rank(),
+                   std::string("failed: ") + error.what()));
 }
 
 void Health::await_diagnosis() const {

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <string>
 
 #include "support/errors.h"
 #include "support/topology.h"
@@ -18,7 +17,7 @@ class Health {
       : topology_(topology), control_(control) {}
 
   // The first cause stays, since later ones are its consequences.
-  void fail(const std::string& cause);
+  void fail(Failure cause);
   // Names this rank as the culprit.
   void fail_here(const std::exception& error);
   // A link that breaks may be another rank's doing. This waits a moment for word of that.
@@ -27,7 +26,7 @@ class Health {
   bool failed() const { return failed_.load(); }
 
   // These two are valid once failed() is true.
-  const std::string& cause() const { return cause_; }
+  const Failure& cause() const { return cause_; }
   std::exception_ptr error() const { return std::make_exception_ptr(JobError(cause_)); }
 
   void check() const {
@@ -39,7 +38,7 @@ class Health {
   const Wakeup& control_;
   std::mutex mutex_;
   std::atomic<bool> failed_{false};
-  std::string cause_;
+  Failure cause_;
 };
 
 }  // namespace perseus

@@ -41,6 +41,7 @@ class Reader {
   }
 
   std::string text() { return std::string(take(number<uint64_t>())); }
+  std::string rest() { return std::string(take(rest_.size())); }
 
   bool at_end() const { return rest_.empty(); }
 

@@ -51,7 +51,7 @@ int Topology::from_job_rank(int job_rank) const {
 }
 
 std::string Topology::who(int rank) const {
-  return "rank " + std::to_string(shown_.at(rank)) + " on host " + host_names_[host_of(rank)];
+  return "rank " + std::to_string(shown(rank)) + " on host " + host_name_of(rank);
 }
 
 std::string Topology::list_all() const {

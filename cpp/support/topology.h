@@ -29,6 +29,8 @@ class Topology {
   // For a job of some of a program's ranks: their numbers in the program.
   void show_as(std::vector<int> numbers) { shown_ = std::move(numbers); }
 
+  int shown(int rank) const { return shown_.at(rank); }
+  const std::string& host_name_of(int rank) const { return host_names_[host_of(rank)]; }
   // "rank 2 on host b". Messages always give a rank's number in the whole program.
   std::string who(int rank) const;
   // "rank 3", or "ranks 0-2, 5", from ranks in rising order.

@@ -8,9 +8,14 @@ import signal
 from collections.abc import Callable
 
 from perseus.errors import LaunchError
+from perseus.failure import Failure, FailureKind
 from perseus.rendezvous import blame
 from perseus.rendezvous.kv_store import KeyValueStore
 from perseus.transport.placement import list_ranks
+
+# Such a culprit may never exit, and its code would not say what went wrong.
+_LINGERING = (FailureKind.SILENT, FailureKind.STALLED)
+_DEPARTED = (FailureKind.LEFT, FailureKind.LOST)
 
 
 def name_of_signal(number: int) -> str:
@@ -33,6 +38,12 @@ class End:
     def exit_code(self) -> int:
         return 1 if self.code is None else self.code if self.code >= 0 else 128 - self.code
 
+    @property
+    def kind(self) -> FailureKind:
+        if self.code is None or self.code < 0:
+            return FailureKind.LOST
+        return FailureKind.FAILED if self.code else FailureKind.LEFT
+
     def __str__(self) -> str:
         if self.code is None:
             return f"was lost: {self.detail}"
@@ -53,7 +64,7 @@ class Outcome:
         self.ends[rank] = end
         said = blame.read(self._store).get(rank)
         # A rank may give up on a frozen one and exit with 0, but the frozen one will never exit.
-        is_abandoned = said is not None and said.is_silent and said.culprit not in self.ends
+        is_abandoned = said and said.kind is FailureKind.SILENT and said.rank not in self.ends
         if end.is_failure or end.was_stopped or is_abandoned:
             self._troubled.append(rank)
         self._store.note_exit(rank, host)
@@ -75,14 +86,21 @@ class Outcome:
     def is_explained(self) -> bool:
         return self.has_failure and not self.ends[self._first_failure()].was_stopped
 
-    def find_culprit(self) -> tuple[int, blame.Blame | None]:
+    def find_culprit(self) -> tuple[int, Failure | None]:
         """A rank that fails because of another often exits before it, so its word counts."""
         blames, first = blame.read(self._store), self._first_failure()
         said = blames.get(first)
         if said is None and not self.is_explained:
             said = next(iter(blames.values()), None)
-        if said and said.culprit < self._size:
-            return said.culprit, said
+        # Among process groups, the rank that has gone may have done so because of a third.
+        asked = {first, None}
+        while said and said.kind in _DEPARTED and said.rank in blames:
+            asked.add(said.rank)
+            if blames[said.rank].rank in asked:
+                break
+            said = blames[said.rank]
+        if said and said.rank is not None and said.rank < self._size:
+            return said.rank, said
         # mpirun ends a job when a rank leaves without having started or finished MPI.
         left = [rank for rank, end in self.ends.items() if not end.was_stopped]
         return first if self.is_explained or not left else left[-1], None
@@ -90,7 +108,7 @@ class Outcome:
     def awaits_culprit(self) -> bool:
         """Whether it is on its way out, with an exit code that is worth waiting for."""
         culprit, said = self.find_culprit()
-        return culprit not in self.ends and said is not None and not said.is_silent
+        return culprit not in self.ends and said is not None and said.kind not in _LINGERING
 
     def error(
         self, label_of: Callable[[int], str], last_lines: Callable[[int], list[str]]
@@ -100,8 +118,8 @@ class Outcome:
         who = f"rank {culprit} on host {label_of(culprit)}"
         # Ranks that have raised abort MPI, and mpirun may stop them before they have a code.
         code_of_others = 1 if said and first.was_stopped else first.exit_code
-        if said and (said.is_silent or end is None or end.was_stopped):
-            cause, code = said.cause, code_of_others
+        if said and (said.kind in _LINGERING or end is None or end.was_stopped):
+            cause, code = said.text, code_of_others
         elif end and end.is_failure:
             cause, code = f"{who} {end}", end.exit_code
         elif said:
@@ -116,7 +134,11 @@ class Outcome:
                 f"  Last lines of rank {culprit}:",
                 *(f"    {each}" for each in last_lines(culprit)),
             ]
-        return LaunchError("\n".join([*lines, *self._of_the_others(culprit)]), code or 1)
+        kind = said.kind if said else end.kind if end else FailureKind.LOST
+        if end and end.is_failure and kind not in _LINGERING:
+            kind = end.kind
+        summary = "\n".join([*lines, *self._of_the_others(culprit)])
+        return LaunchError(summary, code or 1, Failure(kind, culprit, label_of(culprit), cause))
 
     def _of_the_others(self, culprit: int) -> list[str]:
         groups: dict[str, list[int]] = {}

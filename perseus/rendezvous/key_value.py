@@ -72,7 +72,7 @@ class KeyValueRendezvous(Rendezvous):
         except TimeoutError as error:
             raise StartError(str(error)) from None
         except StartError as error:
-            blame.tell_launcher(self.rank, self.size, str(error).encode())
+            blame.tell_launcher(self.rank, self.size, error.failure)
             raise
         return [scope.entries[str(rank)] for rank in range(self.size)]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from perseus.errors import StartError
+from perseus.failure import Failure, FailureKind
 from perseus.transport import handshake
 from perseus.transport.messages import READ_BYTES, Header, Parser, encode
 
@@ -111,7 +112,8 @@ class Scope:
             if gone and has_all and not until():
                 host = self._client.exited[gone[0]]
                 where = f", on host {host}" if host else ""
-                raise StartError(f"rank {gone[0]} exited before the job had started{where}")
+                text = f"rank {gone[0]} exited before the job had started{where}"
+                raise StartError(text, Failure(FailureKind.LOST, gone[0], host, text))
 
     def read(self, until: int, seconds: float) -> bool:
         """Returns whether the copy is up to date."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from perseus.errors import HorovodInternalError
+from perseus.failure import Failure
 
 
 def thread_to_interrupt(threads: Sequence[int]) -> int | None:
@@ -28,11 +29,11 @@ def _would_go_astray(frame: FrameType) -> bool:
     )
 
 
-def class_that_makes(cause: bytes) -> type[HorovodInternalError]:
+def class_that_makes(failure: Failure) -> type[HorovodInternalError]:
     """Python sends another thread only a class, which it calls with no arguments."""
 
     class Maker(HorovodInternalError):
         def __new__(cls, *_: object) -> HorovodInternalError:  # type: ignore[misc]
-            return HorovodInternalError(cause.decode(errors="replace"))
+            return HorovodInternalError(failure.text, failure)
 
     return Maker

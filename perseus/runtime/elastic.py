@@ -95,7 +95,9 @@ class Worker:
         if self._process_id == os.getpid():
             text = f"{type(error).__name__}: {error}".partition("\n")[0][:_LONGEST_ERROR]
             is_consequence = isinstance(error, HorovodInternalError)
-            self._tell("exception", exception=text, is_consequence=is_consequence)
+            failure = error.failure if isinstance(error, HorovodInternalError) else None
+            encoded = failure.to_json() if failure else None
+            self._tell("exception", exception=text, is_consequence=is_consequence, failure=encoded)
 
     def start_job(self) -> Job:
         """Waits for the next generation. Exits if that has no place for this worker."""

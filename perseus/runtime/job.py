@@ -36,11 +36,13 @@ class Job:
         finally:  # Ctrl-C ends the wait for the others, but the engine has stopped all the same
             told, fault = self.engine.ending(), self.engine.fault()
             if fault and not told:
-                line = f"perseus: at shutdown: {fault.decode(errors='replace')}"
+                line = f"perseus: at shutdown: {fault.text}"
                 summary.say(self.settings, line, settings.LogLevel.WARNING)
-            blame.tell_launcher(self.placement.rank, self.placement.size, told or fault)
+            # The job of a process group names ranks by their numbers in the whole program.
+            size = None if self.rendezvous.shown_ranks else self.placement.size
+            blame.tell_launcher(self.rendezvous.shown(self.placement.rank), size, told or fault)
             for transport in self.transports:
                 transport.close()
             self.rendezvous.close(bool(fault))
-        if self.engine.has_unheard_failure():  # the program may be about to save its weights
-            raise HorovodInternalError(fault.decode(errors="replace"))
+        if fault and self.engine.has_unheard_failure():  # it may be about to save its weights
+            raise HorovodInternalError(fault.text, fault)

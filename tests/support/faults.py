@@ -9,6 +9,7 @@ import re
 import signal
 import time
 
+from perseus.failure import Failure, FailureKind
 from support import launchers, warm
 from support.processes import TESTS, Processes, is_running, marked_processes, wait_until
 
@@ -22,6 +23,12 @@ SILENT = ("freeze", "cut off")
 FAULTS = ("kill", "raise", "exit 0", "exit 3", "vanish", *SILENT)
 
 _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
+_KINDS = {
+    **dict.fromkeys(SILENT, (FailureKind.SILENT,)),
+    **dict.fromkeys(("kill", "vanish"), (FailureKind.LOST,)),
+}
+# One that is interrupted halfway through a step fails the job, and MPI may be aborted first.
+_KINDS_OF_AN_EXIT = (FailureKind.LEFT, FailureKind.FAILED, FailureKind.LOST)
 _EXIT_CODES = {"kill": 137, "raise": 1, "exit 3": 3}
 
 
@@ -105,6 +112,9 @@ def _check_errors(case, errors, output):
     host = ("alpha", "beta")[HOST_OF_RANK[case.victim]] if case.launcher in ON_TWO_HOSTS else ""
     for facts in errors.values():
         assert f"rank {case.victim} on host {host}" in facts["text"], output
+        failure = Failure.from_json(facts["failure"])
+        assert failure.rank == case.victim and failure.host.startswith(host), output
+        assert failure.kind in _KINDS.get(case.fault, _KINDS_OF_AN_EXIT), output
     may_end_first = "mpi" in case.launcher or case.launcher == "torchrun"
     assert len(errors) == SIZE - len(lost) or may_end_first, output
     assert errors or case.fault not in SILENT, output

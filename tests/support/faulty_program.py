@@ -71,7 +71,7 @@ def main(folder, seed, fault):
             if step == 3:
                 record(folder, "ready", rank, pid=os.getpid())
     except hvd.HorovodInternalError as error:
-        record(folder, "error", rank, text=str(error))
+        record(folder, "error", rank, text=str(error), failure=error.failure.to_json())
         raise
 
 

@@ -38,7 +38,7 @@ TEST_P(Ending, AShutdownNamesTheRankThatLeft) {
     engine.shutdown();
     EXPECT_EQ(outcome(engine, sum_of("later still", values)), expected);
     EXPECT_EQ(values, Floats{1});
-    EXPECT_FALSE(engine.is_broken());
+    EXPECT_FALSE(engine.fault());
   });
 }
 
@@ -62,7 +62,7 @@ TEST_P(Ending, WorkInFlightAtAShutdownEndsAlikeOnAllRanks) {
         EXPECT_TRUE(result == "done" || starts_with(result, "shutdown: ")) << result;
         EXPECT_TRUE(tensors[i] == Floats(20'000, result == "done" ? job.size() : 1));
       }
-      EXPECT_FALSE(engine.is_broken());
+      EXPECT_FALSE(engine.fault());
     });
     for (const auto& each : done) EXPECT_EQ(each, done[0]);
   }
@@ -77,7 +77,7 @@ TEST_P(Ending, ADeadRankIsNamedToThoseWhoWaitForNegotiation) {
     EXPECT_TRUE(
         starts_with(outcome(engine, operation), "broken: " + who(last_rank()) + " is gone"));
     EXPECT_TRUE(starts_with(outcome(engine, sum_of("y", values)), "broken: "));
-    EXPECT_TRUE(engine.is_broken());
+    EXPECT_TRUE(engine.fault());
   });
 }
 

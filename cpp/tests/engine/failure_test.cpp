@@ -4,7 +4,7 @@ namespace perseus {
 namespace {
 
 // Its next task would meet the peer that is still inside the failed one, and hand it wrong data.
-TEST(Failure, ARankStartsNothingAfterItsTaskFailed) {
+TEST(Failures, ARankStartsNothingAfterItsTaskFailed) {
   for (int round = 0; round < 30; ++round) {
     Job job({"", {0, 0}, 1});
     Gate gate(job);
@@ -25,18 +25,18 @@ TEST(Failure, ARankStartsNothingAfterItsTaskFailed) {
   }
 }
 
-TEST(Failure, ABrokenTransportEndsTheJobOnAllRanks) {
+TEST(Failures, ABrokenTransportEndsTheJobOnAllRanks) {
   Job job({"", {0, 0, 1}, 2});
   job.network().cut();
   job.on_each_rank([](int, Engine& engine) {
     Floats values{1};
     const std::string result = outcome(engine, sum_of("x", values));
     EXPECT_NE(result.find("failed: the link is broken"), std::string::npos) << result;
-    EXPECT_TRUE(engine.is_broken());
+    EXPECT_TRUE(engine.fault());
   });
 }
 
-TEST(Failure, ATransportThatThrowsWhenAbortedDoesNotEndTheProcess) {
+TEST(Failures, ATransportThatThrowsWhenAbortedDoesNotEndTheProcess) {
   Plan plan{"", {0, 1}, 2};
   plan.puppet = 1;
   plan.quirks.abort_throws = true;
@@ -51,7 +51,7 @@ TEST(Failure, ATransportThatThrowsWhenAbortedDoesNotEndTheProcess) {
   EXPECT_TRUE(starts_with(outcome(job[0], y), "broken: rank 1 on host h1 is gone"));
 }
 
-TEST(Failure, ALostRankEndsAllPiecesThatAreUnderWayAndLeavesTheTensorAlone) {
+TEST(Failures, ALostRankEndsAllPiecesThatAreUnderWayAndLeavesTheTensorAlone) {
   Plan plan{"", {0, 1}, 1};
   plan.puppet = 1;
   plan.least_buffers = true;
@@ -66,7 +66,7 @@ TEST(Failure, ALostRankEndsAllPiecesThatAreUnderWayAndLeavesTheTensorAlone) {
   EXPECT_TRUE(values == Floats(100'000, 1));
 }
 
-TEST(Failure, ADecisionOnAnUnknownOperationFailsTheRestOfItsBatch) {
+TEST(Failures, ADecisionOnAnUnknownOperationFailsTheRestOfItsBatch) {
   Plan plan{"", {0, 1}, 1};
   plan.puppet = 0;
   Job job(plan);
@@ -77,8 +77,21 @@ TEST(Failure, ADecisionOnAnUnknownOperationFailsTheRestOfItsBatch) {
             "broken: rank 1 on host h1 failed: an operation was agreed on that was never posted");
 }
 
-TEST(Failure, AMalformedControlMessageNamesItsSender) {
+// The text has the words by which silence was once recognised.
+TEST(Failures, TheKindAndTheCulpritReachEveryHost) {
+  Job job({"", {0, 0, 1, 2, 2}, 1});
+  job[4].fail("rank 1 on host h0 is frozen or cut off");
+  job.on_each_rank([](int, Engine& engine) {
+    EXPECT_TRUE(starts_with(outcome(engine, Request()), "broken: rank 4 on host h2 failed"));
+    const Failure failure = engine.fault().value();
+    EXPECT_EQ(std::tie(failure.kind, failure.rank, failure.host),
+              std::tuple(Failure::kFailed, 4, "h2"));
+  });
+}
+
+TEST(Failures, AMalformedControlMessageNamesItsSender) {
   for (const Frame& frame : {Frame{static_cast<Frame::Type>(99)}, Frame{Frame::kReady},
+                             Frame{Frame::kFailure, {}, {Failure::kKindCount}},
                              Frame{Frame::kDecided, {{12345, 0, 0}}}}) {
     Plan plan{"", {0, 1}, 1};
     plan.puppet = 1;

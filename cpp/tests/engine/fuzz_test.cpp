@@ -25,7 +25,11 @@ std::string damaged(Dice& dice, std::string bytes) {
 
 Frame random_frame(Dice& dice) {
   Frame frame{dice.pick({Frame::kHeartbeat, Frame::kReady, Frame::kDecided, Frame::kFailure})};
-  if (frame.type == Frame::kFailure) frame.text = random_bytes(dice, dice.below(40));
+  if (frame.type == Frame::kFailure) {
+    frame.failure = {static_cast<Failure::Kind>(dice.below(Failure::kKindCount)),
+                     static_cast<int>(dice.below(9)) - 1, random_bytes(dice, dice.below(9)),
+                     random_bytes(dice, dice.below(40))};
+  }
   if (frame.type == Frame::kReady || frame.type == Frame::kDecided) {
     frame.tickets.resize(dice.between(1, 3), {dice.below(100), dice.below(100), 0});
   }

@@ -57,10 +57,10 @@ TEST_P(Replay, ARankThatGivesUpAfterAnotherHasLeftTakesNoBlame) {
   job_[2].leave_after_exception();
   EXPECT_TRUE(starts_with(outcome(job_[0], Request()), "shutdown: " + last_rank()));
   job_[0].fail("it departed");
-  EXPECT_EQ(job_[0].fault(), "");
+  EXPECT_FALSE(job_[0].fault());
   job_[0].shutdown();
   job_[0].fail("it departed");
-  EXPECT_FALSE(job_[0].is_broken());
+  EXPECT_FALSE(job_[0].fault());
 }
 
 TEST_P(Replay, AShutdownCompletesWhatAllHaveSubmitted) {
@@ -71,7 +71,7 @@ TEST_P(Replay, AShutdownCompletesWhatAllHaveSubmitted) {
     engine.shutdown();
     EXPECT_EQ(operations[rank]->state(), Operation::State::Done);
     EXPECT_TRUE(values[rank] == Floats(50'000, 3));
-    EXPECT_FALSE(engine.is_broken());
+    EXPECT_FALSE(engine.fault());
     EXPECT_TRUE(starts_with(outcome(engine, replay(rank, "b", values[rank])), "shutdown: "));
   });
 }

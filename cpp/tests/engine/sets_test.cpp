@@ -61,7 +61,7 @@ TEST_P(Sets, ARankLostInsideAnOperationIsNamedToMembersAndOthers) {
     const Request gather = in_set(team, allgather_calling("x", [&] {
                                     if (rank != kLast) return;
                                     job.cut_off_the_doomed();
-                                    while (!engine.is_broken()) std::this_thread::sleep_for(1ms);
+                                    while (!engine.fault()) std::this_thread::sleep_for(1ms);
                                     throw std::runtime_error("gone");
                                   }));
     expect_last_is_named(rank, outcome(engine, rank == 2 ? Request() : gather));
@@ -76,7 +76,7 @@ TEST_P(Sets, ARankLostDuringARemovalIsNamed) {
     const auto vanish = [&] {
       std::this_thread::sleep_for(30ms);
       job.cut_off_the_doomed();
-      while (!job[kLast].is_broken()) std::this_thread::sleep_for(1ms);
+      while (!job[kLast].fault()) std::this_thread::sleep_for(1ms);
     };
     job.on_each_rank([&](int rank, Engine& engine) {
       if (rank == kLast && !takes_part) return vanish();

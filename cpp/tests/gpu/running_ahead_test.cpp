@@ -110,8 +110,8 @@ TEST_F(RunningAhead, NotPastAFlagThatTheHostHasToSee) {
 TEST_F(RunningAhead, TheCallerIsInterruptedBeforeItsStreamGoesOnWithTheRemains) {
   Plan plan = gpu_plan({0, 0}, 1);
   std::atomic<int> interruptions = 0;
-  plan.gpu.interrupt = [&](const std::string& cause) {
-    EXPECT_TRUE(contains(cause, "rank 1 on host h0 failed: NCCL error"));
+  plan.gpu.interrupt = [&](const Failure& cause) {
+    EXPECT_TRUE(contains(cause.text, "rank 1 on host h0 failed: NCCL error"));
     ++interruptions;
   };
   Job job(plan);
@@ -211,6 +211,7 @@ TEST_F(InProgramOrder, AHangIsReportedThoughOneRankHasGoneFurther) {
     const OperationPtr first = engine.submit_in_order(bucket_of(caller, values_));
     if (rank == 0) engine.submit_in_order(bucket_of(caller, values_));
     EXPECT_TRUE(contains(outcome(engine, first), "NCCL has made no progress"));
+    EXPECT_EQ(engine.fault().value().kind, Failure::kStalled);
   });
 }
 
@@ -228,7 +229,7 @@ TEST_F(InProgramOrder, ARankThatHasComeSinceItsWatchdogsLastTickIsNoStall) {
     }
     EXPECT_EQ(outcome(engine, operation), "done");
     engine.shutdown();
-    EXPECT_FALSE(engine.is_broken());
+    EXPECT_FALSE(engine.fault());
   });
 }
 

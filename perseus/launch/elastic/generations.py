@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 
 from perseus.launch import places
-from perseus.launch.elastic.failures import Failures
+from perseus.launch.elastic.incidents import Incidents
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.elastic.offer import Offer
 from perseus.launch.elastic.workers import Worker, Workers, present
@@ -39,13 +39,18 @@ class Generations:
         limits: Limits,
         workers: Workers,
         offer: Offer,
-        failures: Failures,
+        incidents: Incidents,
         say: Callable[[str], None],
         leave_out: Callable[[Worker, str], None],
     ) -> None:
         self.number = 0
         self.is_finishing = False  # some member has ended its training, and then exited
-        self._limits, self._workers, self._offer, self._failures = limits, workers, offer, failures
+        self._limits, self._workers, self._offer, self._incidents = (
+            limits,
+            workers,
+            offer,
+            incidents,
+        )
         self._say, self._leave_out = say, leave_out
         self._has_had_state = self._has_lost_one = False
         self._news: Header = {}
@@ -58,7 +63,7 @@ class Generations:
         self._has_had_state |= worker.has_state
         if worker.is_member and request["generation"] == self.number:
             ends_in_order = request["about"] == "door" and not request["error"]
-            self._failures.note_commits(request["commits"], self.number, ends_in_order)
+            self._incidents.note_commits(request["commits"], self.number, ends_in_order)
             worker.is_connecting = request["is_connecting"]
         if request["about"] == "door":
             worker.door, worker.error = reply, request["error"]
@@ -154,7 +159,7 @@ class Generations:
         if len(chosen) >= needed and is_complete and (self.number or self._may_begin(wanted)):
             return True
         flag, goal = (
-            ("--min-np", needed) if self.number or self._failures.recent else ("-np", limits.first)
+            ("--min-np", needed) if self.number or self._incidents.recent else ("-np", limits.first)
         )
         if self._short_since == math.inf:
             self._short_since = now
@@ -174,17 +179,17 @@ class Generations:
         )
 
     def _may_begin(self, wanted: list[Worker]) -> bool:
-        return len(wanted) >= self._limits.first or bool(self._failures.recent)
+        return len(wanted) >= self._limits.first or bool(self._incidents.recent)
 
     def _is_worth_trying(self, chosen: list[Worker]) -> bool:
         error = next((each.error for each in chosen if each.error), "")
         if error and not self._has_lost_one:
-            self._failures.fruitless_resets += 1
-        if self._failures.fruitless_resets >= _MOST_FRUITLESS_RESETS:
+            self._incidents.fruitless_resets += 1
+        if self._incidents.fruitless_resets >= _MOST_FRUITLESS_RESETS:
             suspects = [each for each in chosen if each.is_member and not each.has_state]
             if not (suspects and chosen[0].has_state):
                 raise HopelessError(f"the same workers keep failing, with no commit:\n{error}")
-            self._failures.fruitless_resets = 0
+            self._incidents.fruitless_resets = 0
             for worker in suspects:
                 self._leave_out(worker, "cannot be taken in")
             return False

@@ -10,12 +10,13 @@ from collections.abc import Callable
 
 from perseus import settings
 from perseus.errors import LaunchError
+from perseus.failure import Failure, FailureKind
 from perseus.launch import places
 from perseus.launch.agent import STOP_SECONDS
 from perseus.launch.agents import AgentHandle
 from perseus.launch.elastic.discovery import Discovery
-from perseus.launch.elastic.failures import Failure, Failures
 from perseus.launch.elastic.generations import Generations, HopelessError
+from perseus.launch.elastic.incidents import Incident, Incidents
 from perseus.launch.elastic.offer import Offer
 from perseus.launch.elastic.workers import Worker, Workers
 from perseus.launch.hosts import Host
@@ -36,6 +37,12 @@ _SIGNALS_FROM_OUTSIDE = (
 )
 
 
+def _is_own(encoded: str | None, worker: Worker) -> bool:
+    """Whether it was the worker's own error that ended the job."""
+    failure = Failure.from_json(encoded) if encoded else None
+    return failure is not None and (failure.kind, failure.rank) == (FailureKind.FAILED, worker.rank)
+
+
 class ElasticSupervisor(Supervisor):
     def __init__(
         self, plan: LaunchPlan, loop: Loop, store: KeyValueStore, cleanup: contextlib.ExitStack
@@ -46,9 +53,9 @@ class ElasticSupervisor(Supervisor):
         self._starter = SshStarter(plan, loop, self._console, cleanup)
         self._offer = Offer(plan.hosts, self._limits.cooldown)
         self._workers = Workers(self._limits.most)
-        self._failures = Failures()
+        self._incidents = Incidents()
         self._generations = Generations(
-            self._limits, self._workers, self._offer, self._failures, self._console.say, self._drop
+            self._limits, self._workers, self._offer, self._incidents, self._console.say, self._drop
         )
         self._numbers = itertools.count()
         self._has_launched = self._is_over = False
@@ -89,9 +96,11 @@ class ElasticSupervisor(Supervisor):
     def _failure(self) -> LaunchError | None:
         return self._verdict() if self._verdict else None
 
-    def _give_up(self, reason: str, culprit: Failure | None = None) -> None:
+    def _give_up(self, reason: str, culprit: Incident | None = None) -> None:
         generation = self._generations.number
-        self._verdict = self._verdict or (lambda: self._failures.error(reason, generation, culprit))
+        self._verdict = self._verdict or (
+            lambda: self._incidents.error(reason, generation, culprit)
+        )
 
     def _close(self) -> None:
         for agent in list(self._cleanups):
@@ -123,13 +132,13 @@ class ElasticSupervisor(Supervisor):
         number = self._generations.number
         if not self._has_launched or (self._workers.members() if number else list(self._workers)):
             return False
-        failures = self._failures.of_generation(number)
-        if not (number or failures or self._departed):  # their hosts have left the list
+        incidents = self._incidents.of_generation(number)
+        if not (number or incidents or self._departed):  # their hosts have left the list
             self._has_launched = False
             return False
         if not self._departed:
             self._give_up("no worker is left")
-        elif any(each.spoils_result for each in failures):
+        elif any(each.spoils_result for each in incidents):
             self._give_up("a worker failed at its end")
         elif number and all(each.rank != 0 for each in self._departed):
             self._give_up("rank 0, which writes a job's results, was lost at its end")
@@ -187,7 +196,8 @@ class ElasticSupervisor(Supervisor):
             return answer({"is_dismissed": True}, b"")
         self._generations.hear(worker, request, answer)
         if request["about"] == "exception":
-            self._note_failure(worker, End(1), request["exception"], request["is_consequence"])
+            is_consequence = request["is_consequence"] and not _is_own(request["failure"], worker)
+            self._note_failure(worker, End(1), request["exception"], is_consequence)
 
     def _tick(self) -> None:
         """Silence is counted in ticks, in case it is the launcher that has been held up.
@@ -203,7 +213,7 @@ class ElasticSupervisor(Supervisor):
                 worker.silence += _TICK_SECONDS
                 if is_awaited and worker.silence > self._timeout:
                     words = f"is frozen or cut off: it has been silent for {self._timeout:g} s"
-                    self._note_failure(worker, End(None), words=words)
+                    self._note_failure(worker, End(None), words=words, kind=FailureKind.SILENT)
 
     def _note_exit(self, agent: AgentHandle, rank: int, end: End) -> None:
         worker = self._workers.by_number.pop(rank)
@@ -246,6 +256,7 @@ class ElasticSupervisor(Supervisor):
         exception: str = "",
         is_consequence: bool = False,
         words: str = "",
+        kind: FailureKind | None = None,
     ) -> None:
         if worker.is_dismissed or self._is_over:
             return
@@ -254,8 +265,8 @@ class ElasticSupervisor(Supervisor):
             not is_consequence and bool(end.code) and end.code not in _SIGNALS_FROM_OUTSIDE
         )
         spoils = worker.is_member and (is_own_fault or is_consequence)
-        failure = Failure(
-            f"{worker} {words}",
+        incident = Incident(
+            Failure(kind or end.kind, worker.rank, worker.agent.label, f"{worker} {words}"),
             self._generations.number,
             end.exit_code,
             self._console.kept(worker.number),
@@ -264,11 +275,11 @@ class ElasticSupervisor(Supervisor):
             is_consequence,
             spoils or not self._generations.number,
         )
-        if worker.is_member and self._failures.recurs(failure):
+        if worker.is_member and self._incidents.recurs(incident):
             self._give_up(
-                "the error has come again, on another worker, with no progress in between", failure
+                "the error has come again, on another worker, with no progress in between", incident
             )
-        self._failures.recent.append(failure)
+        self._incidents.recent.append(incident)
         self._drop(worker, words)
 
     def _drop(self, worker: Worker, words: str) -> None:

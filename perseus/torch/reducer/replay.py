@@ -113,5 +113,6 @@ class Replay:
             f"{self._context.label} departed from the order that PERSEUS_OFFLINE_NEG=1 has learnt: "
             f"{how}. Unset the variable if the steps of this program differ"
         )
-        self._context.job.engine.fail(reason)
-        raise HorovodInternalError(f"on rank {self._context.job.placement.rank}, {reason}")
+        job = self._context.job
+        job.engine.fail(reason)
+        raise HorovodInternalError(f"on rank {job.placement.rank}, {reason}", job.engine.fault())

@@ -192,7 +192,9 @@ class Rounds:
 
     def _fail(self, reason: str) -> NoReturn:
         self.context.job.engine.fail(f"{self.context.label}: {reason}")
-        raise HorovodInternalError(f"{self.context.label}: {reason}")
+        raise HorovodInternalError(
+            f"{self.context.label}: {reason}", self.context.job.engine.fault()
+        )
 
     def reduce(self, used: Sequence[Gradient], pinned: Pinned) -> list[Delivery]:
         """All ranks have voted for it, so no wait can be in vain, and no rank can back out."""

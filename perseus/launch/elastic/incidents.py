@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from perseus.errors import LaunchError
+from perseus.failure import Failure
 
 # A program may commit once more, with nothing new, before it comes to the same error.
 _COMMITS_WITHOUT_PROGRESS = 1
@@ -15,8 +16,10 @@ _MOST_KEPT = 1000
 
 
 @dataclasses.dataclass(frozen=True)
-class Failure:
-    words: str  # who, and how
+class Incident:
+    """A worker's failure, and what the launcher knows around it."""
+
+    failure: Failure
     generation: int
     exit_code: int = 1
     last_lines: Iterable[bytes] = ()  # more may still arrive
@@ -26,9 +29,9 @@ class Failure:
     spoils_result: bool = True  # even if all others finish
 
 
-class Failures:
+class Incidents:
     def __init__(self) -> None:
-        self.recent: collections.deque[Failure] = collections.deque(maxlen=_MOST_KEPT)
+        self.recent: collections.deque[Incident] = collections.deque(maxlen=_MOST_KEPT)
         self.fruitless_resets = 0  # in a row: after an error, with no worker to blame
 
     def note_commits(self, count: int, generation: int, ends_in_order: bool) -> None:
@@ -38,26 +41,29 @@ class Failures:
             while self.recent and self.recent[0].generation < generation:
                 self.recent.popleft()
 
-    def recurs(self, failure: Failure) -> bool:
+    def recurs(self, incident: Incident) -> bool:
         earlier = [
             each
             for each in self.recent
-            if each.is_own_fault and each.generation < failure.generation
+            if each.is_own_fault and each.generation < incident.generation
         ]
-        is_same = bool(failure.exception) and any(e.exception == failure.exception for e in earlier)
+        is_same = bool(incident.exception) and any(
+            e.exception == incident.exception for e in earlier
+        )
         attempts = 1 + len({each.generation for each in earlier})
-        return failure.is_own_fault and (is_same or attempts >= _MOST_ATTEMPTS)
+        return incident.is_own_fault and (is_same or attempts >= _MOST_ATTEMPTS)
 
-    def of_generation(self, generation: int) -> list[Failure]:
+    def of_generation(self, generation: int) -> list[Incident]:
         return [each for each in self.recent if each.generation == generation]
 
-    def error(self, reason: str, generation: int, culprit: Failure | None = None) -> LaunchError:
+    def error(self, reason: str, generation: int, culprit: Incident | None = None) -> LaunchError:
         latest = self.of_generation(generation) or list(self.recent)[-1:]
         culprit = culprit or min(latest, key=lambda each: each.is_consequence, default=None)
         if culprit is None:
             return LaunchError(f"the job failed: {reason}")
-        lines = [f"the job failed: {reason}", f"  {culprit.words[0].upper()}{culprit.words[1:]}"]
+        words = culprit.failure.text
+        lines = [f"the job failed: {reason}", f"  {words[0].upper()}{words[1:]}"]
         if culprit.last_lines:
             lines += ["  Its last lines:"]
             lines += [f"    {line.decode(errors='replace')}" for line in culprit.last_lines]
-        return LaunchError("\n".join(lines), culprit.exit_code or 1)
+        return LaunchError("\n".join(lines), culprit.exit_code or 1, culprit.failure)
