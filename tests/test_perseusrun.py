@@ -145,6 +145,32 @@ def test_a_signal_to_the_launcher_leaves_nothing(launch, tmp_path, number):
     assert_nothing_is_left(tmp_path)
 
 
+WITH_A_CHILD = """
+import signal, subprocess, sys, time
+child, heard = subprocess.Popen(["sleep", "600"]), []
+for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGHUP):
+    signal.signal(number, lambda number, _: heard.append(number))
+for count, word in ((1, "busy"), (2, "warned")):
+    print(word)
+    while len(heard) < count:
+        time.sleep(0.01)
+time.sleep(0.3)
+print("saved", child.poll(), *heard)
+"""
+
+
+def test_a_signal_spares_a_programs_children_and_its_pipe_until_it_has_ended(launch, tmp_path):
+    (tmp_path / "train.py").write_text(WITH_A_CHILD)
+    number = signal.SIGHUP if "gamma" in launch.hosts else signal.SIGTERM
+    job = start_busy(launch, tmp_path, f'"{sys.executable}" {tmp_path}/train.py | cat; echo next')
+    job.children[0].send_signal(signal.SIGUSR2)
+    assert wait_until(lambda: job.output.count("warned") == 3, 30), job.output
+    job.children[0].send_signal(number)
+    assert job.finish(30).codes == [128 + number]
+    assert list(printed(job).values()) == [f"saved None {signal.SIGUSR2:d} {number:d}"] * 3
+    assert_nothing_is_left(tmp_path)
+
+
 def test_a_second_ctrl_c_kills_ranks_that_ignore_the_first(tmp_path):
     launch = functools.partial(run_perseusrun, "-np", "3")
     job = start_busy(

@@ -33,6 +33,7 @@ class AgentHandle:
     hello: Header = dataclasses.field(default_factory=dict)
     is_stopped: bool = False
     has_answered: bool = False  # lately, and since it was stopped
+    is_done: bool = False  # nothing that it has started is left
     is_abandoned: bool = False
     is_retiring: bool = False  # it is about to be stopped, while the job goes on
 

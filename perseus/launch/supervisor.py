@@ -145,9 +145,14 @@ class Supervisor(abc.ABC):
                 self._console.finish(rank)
 
     def _stop(self, agents: list[AgentHandle], number: int, seconds: float) -> None:
+        # When one agent leaves, mpirun may end the other ranks, in the middle of a checkpoint.
+        stays = self._plan.uses_mpi and bool(self._signal) and not self._are_all_done()
         for agent in agents:
             agent.is_stopped = True
-            agent.link.send({"kind": "stop", "number": number, "seconds": seconds})
+            agent.link.send({"kind": "stop", "number": number, "seconds": seconds, "stays": stays})
+
+    def _are_all_done(self) -> bool:
+        return all(each.is_done or not each.link.is_open for each in self._agents if each.hello)
 
     def _add(self, agent: AgentHandle) -> None:
         self._agents.append(agent)
@@ -164,6 +169,10 @@ class Supervisor(abc.ABC):
         elif kind == "exit":
             self._console.finish(message["rank"])
             self._note_exit(agent, message["rank"], End(message["code"], message["stopped"]))
+        elif kind == "done":
+            agent.is_done = True
+            if self._signal and self._are_all_done():
+                self._stop(self._agents, 0, 0)
         elif kind == "wants input":
             self._loop.on_readable(0, functools.partial(self._send_input, agent), _may_read_input)
         elif kind == "warning":

@@ -8,7 +8,7 @@ import ctypes
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -27,23 +27,43 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
 
 
-def _descendants() -> list[int]:
-    children = collections.defaultdict(list)
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            after_name = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2]
-            children[int(after_name.split()[1])].append(int(name))
-    found = children.pop(os.getpid(), [])
-    for pid in found:
-        found += children.pop(pid, ())
+def _state_and_parent(pid: int) -> tuple[bytes, int]:
+    with contextlib.suppress(OSError, IndexError):
+        after_name = Path("/proc", str(pid), "stat").read_bytes().rpartition(b")")[2].split()
+        return after_name[0], int(after_name[1])
+    return b"Z", 0
+
+
+def is_alive(pid: int) -> bool:
+    return _state_and_parent(pid)[0] != b"Z"
+
+
+def children() -> dict[int, list[int]]:
+    """Of every process on the machine."""
+    found = collections.defaultdict(list)
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        found[_state_and_parent(pid)[1]].append(pid)
     return found
 
 
-def signal_all(number: int) -> None:
-    for pid in _descendants():
+def descendants() -> list[int]:
+    table = children()
+    found = table.pop(os.getpid(), [])
+    for pid in found:
+        found += table.pop(pid, ())
+    return found
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
         with contextlib.suppress(OSError):
             os.kill(pid, number)
-            os.kill(pid, signal.SIGCONT)  # or a stopped process would not hear it
+
+
+def signal_all(number: int) -> None:
+    pids = descendants()
+    send(pids, number)
+    send(pids, signal.SIGCONT)  # or a stopped process would not hear it
 
 
 def reap(on_exit: Callable[[int, int], None] = lambda pid, code: None) -> bool:

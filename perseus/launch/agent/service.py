@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from perseus import __version__
-from perseus.launch.agent import STOP_SECONDS, current_folder, family
+from perseus.launch.agent import STOP_SECONDS, addressees, current_folder, family
 from perseus.launch.agent.ranks import Ranks
 from perseus.launch.agent.relay import Relay
 from perseus.settings import AGENT_VARIABLE, RENDEZVOUS_VARIABLE
@@ -27,6 +27,8 @@ _UNHEARD_SECONDS = 20.0
 _LINGER_SECONDS = 1.0
 # Only a write shows that the launcher's machine has gone.
 _BEAT_SECONDS = 5.0
+# No signal tells of a grandchild's end.
+_POLL_SECONDS = 0.05
 
 
 def _cpu_quota() -> float:
@@ -50,7 +52,9 @@ class Service:
         self._relay = Relay(loop, link, directory)
         self._stop_signal: int | None = None  # 0 if the ranks have finished
         self._deadline = math.inf
+        self._held: dict[int, int | None] = {}  # by process id, exit codes to report later
         self._has_signalled = self._is_elastic = False
+        self._stays = False  # when its ranks have ended, until the next order to stop
         link.on_message = self._obey
         link.on_close = lambda: self._stop(signal.SIGTERM, _ORPHANED_SECONDS)
 
@@ -64,6 +68,8 @@ class Service:
         with self._loop.on_signals(numbers, self._on_signal):
             self._loop.run(lambda: self._stop_signal is not None)
             self._end_ranks()
+            self._link.send({"kind": "done"})
+            self._loop.run(lambda: not self._stays or self._is_late())
             self._loop.run(lambda: not self._link.backlog)
 
     def _beat(self) -> None:
@@ -83,10 +89,10 @@ class Service:
             self._ranks.take_input(body)
         elif order["kind"] == "signal":
             for pid in self._ranks.running:
-                with contextlib.suppress(OSError):
-                    os.killpg(pid, order["number"])
+                addressees.pass_on(pid, order["number"])
         elif order["kind"] == "stop":
             self._link.send({"kind": "beat"})
+            self._stays = order["stays"]
             self._stop(order["number"], order["seconds"])
         elif order["kind"] == "start" and self._stop_signal is None:
             self._start(order)
@@ -124,6 +130,9 @@ class Service:
         return self._input_fd
 
     def _note_exit(self, pid: int, code: int) -> None:
+        if pid in self._held:
+            self._held[pid] = code
+            return
         rank = self._ranks.running.pop(pid, None)
         if rank is None:
             return
@@ -147,21 +156,35 @@ class Service:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._loop.after(seconds, lambda: None)
 
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _is_over(self) -> bool:
+        return not family.reap(self._note_exit) or self._is_late()
+
     def _end_ranks(self) -> None:
-        def is_late() -> bool:
-            return time.monotonic() >= self._deadline
-
-        def is_over() -> bool:
-            return not family.reap(self._note_exit) or is_late()
-
-        if not is_over() and self._stop_signal:
-            family.signal_all(self._stop_signal)
+        is_over = self._is_over()
         self._has_signalled = True
+        if not is_over and self._stop_signal:
+            self._signal_in_turn(self._stop_signal)
         if self._stop_signal != signal.SIGTERM:
-            self._loop.run(lambda: not self._ranks.running or is_late())
-            self._loop.run(is_over, _LINGER_SECONDS)
+            self._loop.run(lambda: not self._ranks.running or self._is_late())
+            self._loop.run(self._is_over, _LINGER_SECONDS)
             family.signal_all(signal.SIGTERM)
-        # Not only the ranks: a script dies at once, while its Python still saves a checkpoint.
-        self._loop.run(is_over)
+        self._loop.run(self._is_over)
         family.kill_all(self._note_exit)
         self._ranks.drain()
+
+    def _signal_in_turn(self, number: int) -> None:
+        stop = addressees.Stop(number, self._ranks.running)
+        if stop.has_programs:
+            # A script may die at once. Its rank has not ended while its Python saves a checkpoint.
+            self._held = dict.fromkeys(stop.wrappers)
+            while not (stop.programs_have_ended() or self._is_late()):
+                self._loop.run(self._is_late, _POLL_SECONDS)
+            held, self._held = self._held, {}
+            for pid, code in held.items():
+                if code is not None:
+                    self._note_exit(pid, code)
+            self._loop.run(self._is_over, _LINGER_SECONDS)
+        stop.signal_the_rest()
