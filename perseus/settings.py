@@ -25,6 +25,7 @@ from perseus.formats import (
     or_word,
     switch,
 )
+from perseus.quoting import quote, shorten
 
 
 class Wire(enum.IntEnum):
@@ -193,8 +194,8 @@ class Settings:
 
     def _origin(self, field: str) -> str:
         if field in self.synonyms:
-            return f"{self.given[field]!r} (as {self.synonyms[field]})"
-        return repr(self.given[field]) if field in self.given else "unset"
+            return f"{quote(self.given[field])} (as {self.synonyms[field]})"
+        return quote(self.given[field]) if field in self.given else "unset"
 
     def shared_values(self) -> dict[str, tuple[Any, str]]:
         """By variable, the value that all ranks must have, and how it came about here."""
@@ -252,7 +253,7 @@ def _parse(variable: str, text: str, form: Format) -> Any:
     try:
         return form.parse(text)
     except ValueError:
-        raise SettingsError(f"{variable} is {text!r}; it accepts {form.accepts}") from None
+        raise SettingsError(f"{variable} is {quote(text)}; it accepts {form.accepts}") from None
 
 
 def read_or_none(environment: Mapping[str, str], name: str) -> Any:
@@ -281,7 +282,7 @@ def read(environment: Mapping[str, str]) -> Settings:
 
 def _require_sense(found: Settings, environment: Mapping[str, str]) -> None:
     def refuse(field: str, other: str, reason: str) -> None:
-        first, second = (f"{found.source_of(f)}={found.given[f]}" for f in (field, other))
+        first, second = (f"{found.source_of(f)}={shorten(found.given[f])}" for f in (field, other))
         raise SettingsError(f"{first} cannot go with {second}: {reason}")
 
     if found.power_sgd and found.downsampling > 1:
@@ -343,7 +344,7 @@ def unknown_names(environment: Mapping[str, str]) -> list[str]:
 
 
 def warn_of_unknown(name: str) -> None:
-    message = f"{name} is not a variable that Perseus reads, and has no effect"
+    message = f"{shorten(name)} is not a variable that Perseus reads, and has no effect"
     if name.startswith(("PERSEUS_", "AIAK_")):
         names = [*map(variable_of, FIELDS), *itertools.chain(*_SYNONYMS.values())]
         ours = [variable for variable in names if variable[:4] == name[:4]]

@@ -106,7 +106,7 @@ def test_ways_to_write_options(line):
         ("-np 2 --min-np 1 --mpi true", "an elastic job needs Gloo"),
         ("-np 3 --min-np 1 -H a,b true", "too few slots"),
         ("-np 1 --host-discovery-script x -H a true", "either a discovery script or hosts"),
-        ("-np 1 --min-np 1 --reset-limit -1 true", "--reset-limit is -1"),
+        ("-np 1 --min-np 1 --reset-limit -1 true", "'-1' is not a whole number of at least 0"),
         ("-np 1 --min-np 1 --blacklist-cooldown-range 9 3 true", "the shortest and the longest"),
     ],
 )

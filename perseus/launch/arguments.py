@@ -3,25 +3,42 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import re
 import shlex
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from perseus import __version__
-from perseus.launch import pasted, tuning
+from perseus.formats import integer
+from perseus.launch import bounds, pasted, tuning
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.plan import LaunchPlan, choose_hosts
+from perseus.quoting import first_few, quote, shorten
+
+_LONGEST_MESSAGE = 800
 
 
-def _count(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def _count(text: str, least: int = 1) -> int:
+    """A tighter limit is checked where `perseus.run` passes too."""
+    try:
+        return int(integer(least, bounds.LARGEST_NUMBER).parse(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{quote(text)} is not a whole number of at least {least} and at most "
+            f"{bounds.LARGEST_NUMBER}"
+        ) from None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Some of argparse's own messages quote a whole argument."""
+        super().error(shorten(message, _LONGEST_MESSAGE))
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="perseusrun",
         usage="%(prog)s [--gloo|--mpi] -np N [-H HOST:N,... | --hostfile F] [--] COMMAND...",
         description="Runs N ranks of a command, on this host or on several.",
@@ -111,7 +128,12 @@ def _add_elastic_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="to wait for workers (default: 600)",
     )
-    add("--reset-limit", type=int, metavar="N", help="fail rather than regroup more often")
+    add(
+        "--reset-limit",
+        type=functools.partial(_count, least=0),
+        metavar="N",
+        help="fail rather than regroup more often",
+    )
     add(
         "--blacklist-cooldown-range",
         type=tuning.amount,
@@ -156,12 +178,12 @@ def split_words(text: str, what: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise ValueError(f"{what} is {text!r}: {error}") from None
+        raise ValueError(f"{what} is {quote(text)}: {error}") from None
 
 
 def _warn(text: str, names: Sequence[str]) -> None:
     if names:
-        print(f"perseusrun: {text}: {', '.join(names)}", file=sys.stderr)
+        print(f"perseusrun: {text}: {first_few(names)}", file=sys.stderr)
 
 
 def make_plan(parsed: argparse.Namespace) -> LaunchPlan:
@@ -170,6 +192,7 @@ def make_plan(parsed: argparse.Namespace) -> LaunchPlan:
         raise ValueError("--jsrun is not available: give the command to jsrun itself")
     if parsed.num_proc is None:
         raise ValueError("-np, the number of ranks, is required")
+    bounds.require_count("-np", parsed.num_proc, 1, bounds.MOST_RANKS)
     if not parsed.command:
         raise ValueError("no command to run")
     config = tuning.read_config(parsed.config_file) if parsed.config_file else {}

@@ -16,6 +16,7 @@ from perseus.launch.elastic.supervisor import ElasticSupervisor
 from perseus.launch.fixed import FixedSupervisor
 from perseus.launch.plan import LaunchPlan
 from perseus.launch.supervisor import REPEAT_SECONDS
+from perseus.quoting import shorten
 from perseus.rendezvous.kv_store import KeyValueStore
 from perseus.transport.loop import Loop
 
@@ -103,6 +104,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with contextlib.suppress(OSError):
             os.write(2, f"perseusrun: {error}\n".encode(errors="backslashreplace"))
         return error.exit_code
+    except OSError as error:  # such as too many open files, for a great many hosts
+        print(f"perseusrun: {shorten(str(error), 300)}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, TextIO
 
 from perseus.launch.plan import LaunchPlan
+from perseus.quoting import quote
 
 STREAMS = ("stdout", "stderr")
 
@@ -154,7 +155,7 @@ class Console:
                 prefix = self._prefix(rank, name)
                 self._sources[rank, name] = _Source(sink, prefix, self._plan.has_timestamps, kept)
                 if self._plan.output_folder:
-                    self._open_file(Path(self._plan.output_folder).expanduser(), rank, name)
+                    self._open_file(Path(os.path.expanduser(self._plan.output_folder)), rank, name)
 
     def remove(self, rank: int) -> None:
         self.finish(rank)
@@ -173,7 +174,7 @@ class Console:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._files[rank, stream] = path.open("wb", buffering=0)
         except OSError as error:
-            raise ValueError(f"cannot write {str(path)!r}: {error.strerror}") from None
+            raise ValueError(f"cannot write {quote(str(path))}: {error.strerror}") from None
 
     @property
     def is_broken(self) -> bool:

@@ -14,12 +14,14 @@ from typing import Any
 
 from perseus import _standby
 from perseus.errors import LaunchError
+from perseus.launch import bounds
 from perseus.launch.agent import python_command
 from perseus.launch.arguments import split_words
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.elastic.supervisor import ElasticSupervisor
 from perseus.launch.fixed import FixedSupervisor
 from perseus.launch.plan import LaunchPlan, choose_hosts
+from perseus.quoting import quote
 from perseus.rendezvous.kv_client import Client, Scope
 from perseus.rendezvous.kv_store import LARGEST_ENTRY, KeyValueStore
 from perseus.settings import AGENT_VARIABLE, WORKER_VARIABLE
@@ -105,9 +107,12 @@ def run(
         raise TypeError(f"func must be callable, not {type(func).__name__}")
     if np is not None:
         warnings.warn("np is deprecated, use num_proc instead", DeprecationWarning, stacklevel=2)
-    size = operator.index(np if np is not None and num_proc == 1 else num_proc)
-    if size < 1:
-        raise ValueError(f"num_proc is {size}; it must be at least 1")
+    size = np if np is not None and num_proc == 1 else num_proc
+    bounds.require_count("num_proc", size, 1, bounds.MOST_RANKS)
+    size = operator.index(size)
+    for name, text in {"hosts": hosts, "mpi_args": mpi_args}.items():
+        if not isinstance(text, (str, type(None))):
+            raise TypeError(f"{name} is {quote(text)}; it must be a string")
     least, limits = min_np if min_num_proc is None else min_num_proc, None
     most = max_np if max_num_proc is None else max_num_proc
     if least is not None or host_discovery_script:
@@ -124,7 +129,7 @@ def run(
         command=python_command(executable or sys.executable, __name__),
         hosts=choose_hosts(size, hosts, hostfile, limits),
         start_timeout=start_timeout,
-        ssh_port=None if ssh_port is None else int(ssh_port),
+        ssh_port=int(ssh_port) if isinstance(ssh_port, str) else ssh_port,
         ssh_identity_file=ssh_identity_file,
         interfaces=names.replace(",", " ").split() if isinstance(names, str) else list(names),
         uses_mpi=bool(use_mpi),

@@ -5,16 +5,19 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import ipaddress
+import itertools
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
+
+from perseus.launch import bounds
+from perseus.quoting import first_few, quote
 
 _ENTRY = re.compile(
     r"""(?P<user>\w[\w.$\\@-]*@)?
     (?:\[(?P<bracketed>[^\]\s]+)\] | (?P<name>\w[\w.-]*))
-    (?:(?:\s*:\s*|\s+(?:(?:slots|cpu|count)\s*=\s*)?)(?P<slots>\d{1,9}))?
-    (?:\s+max[-_]slots\s*=\s*(?P<most>\d{1,9}))?""",
+    (?:(?:\s*:\s*|\s+(?:(?:slots|cpu|count)\s*=\s*)?)(?P<slots>\d+))?
+    (?:\s+max[-_]slots\s*=\s*(?P<most>\d+))?""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
 _MOST_DISCOVERED_SLOTS = 256  # "Error: 503" has the form of a host too
@@ -43,10 +46,12 @@ def _is_ipv6(text: str) -> bool:
 
 
 def _parse(entry: str, where: str, slots: int) -> Host:
+    if len(entry) > bounds.LONGEST_HOST_ENTRY:
+        raise ValueError(f"{where}: {quote(entry)} has over {bounds.LONGEST_HOST_ENTRY} characters")
     first, *rest = entry.split()
     found = _ENTRY.fullmatch(" ".join([f"[{first}]" if _is_ipv6(first) else first, *rest]))
     if not found or (found["bracketed"] and not _is_ipv6(found["bracketed"])):
-        raise ValueError(f"{where}: {entry!r} is not of the form HOST, HOST:N or HOST slots=N")
+        raise ValueError(f"{where}: {quote(entry)} is not of the form HOST, HOST:N or HOST slots=N")
     login = (found["user"] or "") + (found["name"] or found["bracketed"])
     return Host(login, int(found["slots"] or found["most"] or slots))
 
@@ -54,10 +59,15 @@ def _parse(entry: str, where: str, slots: int) -> Host:
 def _merge(entries: Iterable[tuple[str, str]], source: str | None, slots: int = 1) -> list[Host]:
     """A host that comes again adds its slots, as in the node files of batch systems."""
     hosts: dict[str, Host] = {}
+    counts = itertools.count(1)
     for where, text in entries:
         for entry in filter(None, map(str.strip, text.translate(_INVISIBLE).split(","))):
+            if next(counts) > bounds.MOST_RANKS:
+                raise ValueError(f"{where}: there are over {bounds.MOST_RANKS} entries")
             host = _parse(entry, where, slots)
             known = hosts.get(host.login.lower(), Host(host.login, 0))
+            if known.slots + host.slots > bounds.MOST_RANKS:
+                raise ValueError(f"{where}: {quote(entry)} makes over {bounds.MOST_RANKS} slots")
             hosts[host.login.lower()] = Host(known.login, known.slots + host.slots)
     if source and not hosts:
         raise ValueError(f"{source} names no host")
@@ -65,17 +75,15 @@ def _merge(entries: Iterable[tuple[str, str]], source: str | None, slots: int = 
 
 
 def from_list(text: str) -> list[Host]:
+    if len(text) > bounds.LARGEST_HOST_LIST:
+        raise ValueError(f"-H is larger than {bounds.LARGEST_HOST_LIST >> 10} KiB")
     return _merge([("-H", text)], "-H")
 
 
 def from_file(path: str | os.PathLike[str]) -> list[Host]:
-    source = f"the host file {os.fspath(path)!r}"
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise ValueError(f"cannot read {source}: {error.strerror}") from None
-    numbered = enumerate(_lines(data), 1)
-    return _merge(((f"{source}, line {number}", line) for number, line in numbered), source)
+    source = f"the host file {quote(os.fspath(path))}"
+    numbered = enumerate(_lines(bounds.read_file(path, source, bounds.LARGEST_HOST_LIST)), 1)
+    return _merge(((f"{source}, line {n}", line) for n, line in numbered if line), source)
 
 
 def from_discovery(printed: bytes, slots: int) -> list[Host]:
@@ -84,7 +92,9 @@ def from_discovery(printed: bytes, slots: int) -> list[Host]:
     found = _merge((("its output", line) for line in lines), None, slots)
     for host in found:
         if host.slots > max(slots, _MOST_DISCOVERED_SLOTS):
-            raise ValueError(f"{host.login!r} would have {host.slots} slots")
+            raise ValueError(f"{quote(host.login)} would have {host.slots} slots")
+    if sum(host.slots for host in found) > bounds.MOST_RANKS:
+        raise ValueError(f"there would be over {bounds.MOST_RANKS} slots")
     return found
 
 
@@ -102,7 +112,7 @@ def fill(hosts: list[Host], size: int) -> list[Host]:
         used.append(Host(host.login, min(host.slots, left)))
         left -= used[-1].slots
     if left:
-        offer = ", ".join(f"{host.login}:{host.slots}" for host in hosts)
+        offer = first_few([f"{host.login}:{host.slots}" for host in hosts])
         raise ValueError(
             f"too few slots: {size} ranks are asked for, but the hosts have {size - left} "
             f"({offer}). A host with no number has 1"

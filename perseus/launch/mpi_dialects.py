@@ -14,6 +14,7 @@ from perseus.errors import LaunchError
 from perseus.launch import deadline, hosts
 from perseus.launch.hosts import Host
 from perseus.launch.plan import LaunchPlan
+from perseus.quoting import shorten
 from perseus.settings import SECRET_VARIABLE
 from perseus.transport import interfaces, mpi_library
 
@@ -158,12 +159,14 @@ def find(plan: LaunchPlan) -> Dialect:
     if path is None:
         raise LaunchError("there is no mpirun on PATH: install Open MPI or MPICH, or use --gloo")
     version = deadline.run([path, "--version"], plan.seconds_to_connect, os.environ)
-    family, words = mpi_library.family(version.output), version.output.strip()
+    family, words = mpi_library.family(version.output), shorten(version.output.strip(), 600)
     if family is None and version.failure:
         raise LaunchError(f"`{path} --version` failed ({version.failure}). {words}".strip())
     if family is None:
         raise LaunchError(f"{path} is neither Open MPI's nor MPICH's; its version is: {words}")
-    kind = OpenMpi if family == "Open MPI" else IntelMpi if "Intel(R) MPI" in words else Mpich
+    kind = (
+        OpenMpi if family == "Open MPI" else IntelMpi if "Intel(R) MPI" in version.output else Mpich
+    )
     # Given its whole path, Open MPI finds itself on hosts where a login does not, but it also puts
     # its libraries first. The system's must not hide the user's.
     return kind("mpirun" if path in ("/usr/bin/mpirun", "/bin/mpirun") else path, plan)

@@ -18,6 +18,7 @@ from perseus.launch import host_keys, mpi_dialects, ssh
 from perseus.launch.agent import python_command
 from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.hosts import Host
+from perseus.quoting import first_few
 from perseus.settings import SECRET_VARIABLE
 from perseus.transport import between_hosts, interfaces
 from perseus.transport.handshake import Door
@@ -115,7 +116,7 @@ class MpiStarter(Starter):
         if code is None or not self._door.missing:
             return None
         self._mpirun.last_words()
-        hosts = ", ".join(host.name for host in self._hosts) or "the hosts of --mpi-args"
+        hosts = first_few([host.name for host in self._hosts]) or "the hosts of --mpi-args"
         text = f"mpirun exited with code {code} before {self.absent()} had started, on {hosts}"
         return LaunchError(text, code if code > 0 else 1)
 

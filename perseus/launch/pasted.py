@@ -7,6 +7,8 @@ import collections
 import re
 from collections.abc import Sequence
 
+from perseus.quoting import quote
+
 _DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212\ufe58\ufe63\uff0d"
 _TO_ASCII = {
     **dict.fromkeys(map(ord, _DASHES), "-"),
@@ -39,7 +41,7 @@ def split(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[li
         if found is None and name[:2] in ("-H", "-p", "-i"):
             options.append(word)  # with its value attached
         elif found is None:
-            parser.error(f"unknown or ambiguous option {word!r}")
+            parser.error(f"unknown or ambiguous option {quote(word)}")
         elif has_value:
             options.append(f"{found[0]}={value}")
         elif found[1].nargs is None and rest:

@@ -8,9 +8,10 @@ import os
 from collections.abc import Mapping, Sequence
 
 from perseus import settings
-from perseus.launch import hosts
+from perseus.launch import bounds, hosts
 from perseus.launch.elastic.limits import Limits
 from perseus.launch.hosts import Host
+from perseus.quoting import quote
 
 _START_SECONDS = 30.0
 _CONNECT_SECONDS = 10
@@ -55,15 +56,28 @@ class LaunchPlan:
     def __post_init__(self) -> None:
         """What can be checked here is, before any host is troubled."""
         settings.check_shared(self.environment())
+        bounds.require_seconds("--start-timeout", self.start_timeout)
         _ = self.seconds_to_start
+        self._require_room()
         if self.limits and self.uses_mpi:
             raise ValueError("an elastic job needs Gloo, since MPI ends with any rank: omit --mpi")
-        if self.ssh_port is not None and not 0 < self.ssh_port < 65536:
-            raise ValueError(f"the ssh port is {self.ssh_port}; it must be from 1 to 65535")
+        bounds.require_count("the ssh port", self.ssh_port, 1, 65535)
         if self.ssh_identity_file and not os.path.isfile(
             os.path.expanduser(self.ssh_identity_file)
         ):
-            raise ValueError(f"the ssh identity file {self.ssh_identity_file!r} does not exist")
+            raise ValueError(
+                f"the ssh identity file {quote(self.ssh_identity_file)} does not exist"
+            )
+
+    def _require_room(self) -> None:
+        if self.uses_mpi and self.mpi_arguments and not self.names_hosts:
+            return  # those may name hosts
+        most = (self.limits and self.limits.most) or math.inf
+        for host in self.hosts:
+            name = f"the number of ranks on {quote(host.name)}"
+            bounds.require_count(name, min(host.slots, most), 0, bounds.MOST_RANKS_ON_A_HOST)
+        total = min(sum(host.slots for host in self.hosts), most)
+        bounds.require_count("the number of ranks", total, 0, bounds.MOST_RANKS)
 
     @property
     def size(self) -> int:

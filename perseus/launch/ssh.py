@@ -20,6 +20,7 @@ from perseus.launch.agent import PREAMBLE, python_command
 from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.hosts import Host
 from perseus.launch.plan import LaunchPlan
+from perseus.quoting import first_few
 from perseus.transport import interfaces
 from perseus.transport.messages import Link
 
@@ -108,4 +109,4 @@ class SshStarter(Starter):
         return agent
 
     def absent(self) -> str:
-        return "host " + ", ".join(each.name for each in self._agents if not each.hello)
+        return "host " + first_few([each.name for each in self._agents if not each.hello])

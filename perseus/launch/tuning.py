@@ -5,10 +5,13 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from perseus.formats import FLAG
+from perseus.launch import bounds
+from perseus.quoting import quote
 from perseus.settings import LogLevel
 
 
@@ -17,8 +20,10 @@ def amount(text: str) -> float:
         value = float(text)
     except ValueError:
         value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of at least 0")
+    if not 0 <= value <= bounds.LARGEST_NUMBER:
+        raise argparse.ArgumentTypeError(
+            f"{quote(text)} is not a number of at least 0 and at most {bounds.LARGEST_NUMBER}"
+        )
     return value
 
 
@@ -32,8 +37,16 @@ def _mebibytes(text: str) -> str:
 
 def _level(text: str) -> str:
     if text.upper() not in LogLevel.__members__:
-        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(LogLevel.__members__)}")
+        raise argparse.ArgumentTypeError(
+            f"{quote(text)} is none of {', '.join(LogLevel.__members__)}"
+        )
     return text.upper()
+
+
+def _path(text: str) -> str:
+    if len(text) > 4096 or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise argparse.ArgumentTypeError(f"{quote(text)} cannot be a file's name")
+    return text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +83,7 @@ KNOBS = (
         "library_options.mpi_threads_disable",
         "HOROVOD_MPI_THREADS_DISABLE",
     ),
-    Knob("--timeline-filename", "timeline.filename", "HOROVOD_TIMELINE", str),
+    Knob("--timeline-filename", "timeline.filename", "HOROVOD_TIMELINE", _path),
     _switch("--timeline-mark-cycles", "timeline.mark_cycles", "HOROVOD_TIMELINE_MARK_CYCLES"),
     _switch("--stall-check", "stall_check.enabled", "HOROVOD_STALL_CHECK_DISABLE", is_inverse=True),
     Knob(
@@ -120,41 +133,35 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(*knob.off, dest=knob.key, action="store_const", const=False)
 
 
-def _flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and not prefix:
-            yield from _flatten(value, f"{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value
+def _controller(text: str) -> str:
+    if text.lower() not in ("gloo", "mpi"):
+        raise argparse.ArgumentTypeError(f"{quote(text)} is neither gloo nor mpi")
+    return text.lower()
 
 
-def _checked(key: str, value: Any) -> Any:
-    knob = next((each for each in KNOBS if each.key == key), None)
-    if key == "controller":
-        if str(value).lower() not in ("gloo", "mpi"):
-            raise argparse.ArgumentTypeError(f"{value!r} is neither gloo nor mpi")
-        return value.lower()
-    if knob and knob.parse is None and value not in (True, False):
-        raise argparse.ArgumentTypeError(f"{value!r} is neither true nor false")
-    return knob.parse(str(value)) if knob and knob.parse else value
+def _truth(text: str) -> bool:
+    try:
+        return bool(FLAG.parse(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{quote(text)} is neither true nor false") from None
+
+
+_PARSERS = {"controller": _controller, **{knob.key: knob.parse or _truth for knob in KNOBS}}
 
 
 def read_config(path: str) -> dict[str, Any]:
     """By key, such as "params.cycle_time_ms"."""
-    import yaml  # slow to import, and seldom needed
+    from perseus.launch import config_file  # YAML is slow to import, and seldom needed
 
-    try:
-        config = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise ValueError(f"cannot read the config file {path!r}: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"the config file {path!r} is not a mapping of sections")
-    values = {}
-    for key, value in _flatten(config):
+    what = f"the config file {quote(path)}"
+    values = config_file.read(path, what)
+    for key in filter(values.__contains__, _PARSERS):
+        if not isinstance(values[key], str):
+            raise ValueError(f"{what}, {key}: {quote(values[key])} is not a single value")
         try:
-            values[key] = _checked(key, value)
+            values[key] = _PARSERS[key](values[key])
         except argparse.ArgumentTypeError as error:
-            raise ValueError(f"the config file {path!r}, {key}: {error}") from None
+            raise ValueError(f"{what}, {key}: {error}") from None
     return values
 
 
@@ -173,4 +180,4 @@ def idle_flags(values: Mapping[str, Any]) -> list[str]:
 
 
 def unknown_keys(config: Mapping[str, Any]) -> list[str]:
-    return sorted(config.keys() - {"controller", *(knob.key for knob in KNOBS)})
+    return sorted(config.keys() - _PARSERS.keys())

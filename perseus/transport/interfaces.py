@@ -12,6 +12,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from perseus.errors import SettingsError
+from perseus.quoting import quote
 
 _SIOCGIFADDR = 0x8915
 _GLOBAL_SCOPE = "00"
@@ -87,7 +88,7 @@ def address_of(interface: str, variable: str) -> str:
     known = addresses_by_interface()
     if interface not in known:
         raise SettingsError(
-            f"{variable} names {interface!r}, which is no interface with an address on this host; "
-            f"it accepts {', '.join(known)}"
+            f"{variable} names {quote(interface)}, which is no interface with an address on this "
+            f"host; it accepts {', '.join(known)}"
         )
     return known[interface][0]

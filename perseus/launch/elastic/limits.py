@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 
 from perseus import settings
+from perseus.launch import bounds
+from perseus.quoting import quote
 
 _TIMEOUT_SECONDS = 600.0
 
@@ -24,20 +26,22 @@ class Limits:
 
     def __post_init__(self) -> None:
         _ = self.seconds_to_wait
-        if self.least < 1 or (self.slots is not None and self.slots < 1):
-            raise ValueError("--min-np and --slots-per-host must be at least 1")
+        bounds.require_count("--min-np", self.least, 1, bounds.MOST_RANKS)
+        bounds.require_count("--max-np", self.most, 1, bounds.LARGEST_NUMBER)
+        bounds.require_count("--slots-per-host", self.slots, 1, bounds.MOST_RANKS_ON_A_HOST)
+        bounds.require_count("--reset-limit", self.resets, 0, bounds.LARGEST_NUMBER)
         if self.first < self.least:
             raise ValueError(f"-np is {self.first}, which is below --min-np, {self.least}")
         if self.most is not None and self.first > self.most:
             raise ValueError(f"-np is {self.first}, which is above --max-np, {self.most}")
-        if self.resets is not None and self.resets < 0:
-            raise ValueError(f"--reset-limit is {self.resets}; it cannot be negative")
-        if self.cooldown is not None and not (
-            len(self.cooldown) == 2 and 0 < self.cooldown[0] <= self.cooldown[1]
-        ):
+        if self.cooldown is None:
+            return
+        for seconds in self.cooldown[:2]:
+            bounds.require_seconds("an end of --blacklist-cooldown-range", seconds)
+        if not (len(self.cooldown) == 2 and 0 < self.cooldown[0] <= self.cooldown[1]):
             raise ValueError(
-                f"--blacklist-cooldown-range is {' '.join(map(str, self.cooldown))}; it takes the "
-                "shortest and the longest time, in seconds above 0"
+                f"--blacklist-cooldown-range is {quote(self.cooldown)}; it takes the shortest and "
+                "the longest time, in seconds above 0"
             )
 
     @property
