@@ -30,12 +30,18 @@ def _target_of(name: str) -> str | None:
     return None
 
 
+def _find_without_importing(name: str) -> ModuleSpec | None:
+    """`importlib.util.find_spec` would import the packages on the way, and so torch."""
+    _, *packages, last = name.split(".")
+    return PathFinder.find_spec(last, [str(FOLDER.parents[1].joinpath(*packages))])
+
+
 class _Redirect:
     """A finder for `sys.meta_path`, and the loader of what it finds."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         ours = _target_of(name)
-        found = importlib.util.find_spec(ours) if ours else None
+        found = _find_without_importing(ours) if ours else None
         if found is None:
             return None
         spec = ModuleSpec(name, self, origin=found.origin, loader_state=ours)  # type: ignore[arg-type]
