@@ -105,6 +105,8 @@ class LaunchPlan:
             for field in ("interfaces", "nccl_interfaces"):
                 own[settings.variable_of(field)] = ",".join(self.interfaces)
             own["NCCL_SOCKET_IFNAME"] = own["GLOO_SOCKET_IFNAME"] = ",".join(self.interfaces)
+        if self.uses_mpi:
+            own.setdefault("UCX_DEBUG_SIGNO", "0")  # or UCX replaces a rank's handler of SIGHUP
         return {"PYTHONUNBUFFERED": "1", **own, **self.variables}
 
     def forwarded(self) -> dict[str, str]:
