@@ -34,12 +34,14 @@ MemoryLayout::MemoryLayout(const Topology& topology, const Options& options) {
   const bool single_host = topology.host_count() == 1;
   const bool crowded = is_crowded(topology, options);
   const size_t network_slot =
-      std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kPage * kPage);
+      std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kAlignment * kAlignment);
 
   slot_bytes = !single_host ? network_slot : crowded ? kCrowdedSlot : kCachedSlot;
-  board_bytes = Board::bytes_needed(ranks);
+  // A set's lane is mapped and discarded by itself. No size that hosts share depends on the pages.
+  board_bytes = round_up(Board::bytes_needed(ranks), page_bytes());
   // The cores have no say in where things are, in case the ranks count them differently.
-  lane_bytes = SharedSlots::bytes_needed(ranks, single_host ? kCrowdedSlot : network_slot);
+  lane_bytes = round_up(SharedSlots::bytes_needed(ranks, single_host ? kCrowdedSlot : network_slot),
+                        page_bytes());
   shared_bytes = board_bytes + options.lanes * lane_bytes;
   transport_bytes = Pipeline::capacity_for(network_slot / 2, topology.size());
 }

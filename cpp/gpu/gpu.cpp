@@ -112,7 +112,8 @@ Circuit* Gpu::set_up(Lane& lane, int ordinal, uint32_t set, uint64_t id, int mos
   std::shared_ptr<Circuit> circuit;
   if (route.way != GpuRoute::kCpuReduce) {
     const size_t largest = options_.largest_buffer / (set == 0 ? 1 : kSetsToALargestBuffer);
-    const size_t bytes = std::min(largest, options_.buffer_budget / route.lanes) / kPage * kPage;
+    const size_t bytes =
+        std::min(largest, options_.buffer_budget / route.lanes) / kAlignment * kAlignment;
     circuit = std::make_shared<Circuit>(
         set, id,
         LaneSetting{device, *resources.module, lane.topology(), route, api, bytes,

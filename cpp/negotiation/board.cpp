@@ -1,7 +1,6 @@
 #include "negotiation/board.h"
 
 #include <sys/eventfd.h>
-#include <sys/mman.h>
 
 #include "support/mapping.h"
 
@@ -9,7 +8,7 @@ namespace perseus {
 namespace {
 
 size_t seats_end(int local_size) {
-  return kPage + round_up(local_size * sizeof(Board::Seat), kPage);
+  return kAlignment + round_up(local_size * sizeof(Board::Seat), kAlignment);
 }
 
 }  // namespace
@@ -37,7 +36,7 @@ size_t Board::bytes_needed(int local_size) {
 Board::Board(std::byte* memory, const Topology& topology, int wake_fd, Duration spin,
              const Health& health)
     : header_(*reinterpret_cast<Header*>(memory)),
-      seats_(reinterpret_cast<Seat*>(memory + kPage)),
+      seats_(reinterpret_cast<Seat*>(memory + kAlignment)),
       log_(reinterpret_cast<Ticket*>(memory + seats_end(topology.local_size()))),
       tally_(reinterpret_cast<std::byte*>(log_ + kLogLength), topology.local_size(),
              &Ticket::ranks_needed),
@@ -47,10 +46,7 @@ Board::Board(std::byte* memory, const Topology& topology, int wake_fd, Duration 
       wake_(Descriptor::duplicate(wake_fd)),
       spin_(spin),
       health_(health) {
-#ifdef MADV_POPULATE_WRITE
-  // Or memory would seem to leak for the log's first lap. Older kernels refuse, which is harmless.
-  madvise(log_, kLogLength * sizeof(Ticket), MADV_POPULATE_WRITE);
-#endif
+  populate(log_, kLogLength * sizeof(Ticket));  // or memory would seem to leak for its first lap
 }
 
 bool Board::try_lock(Duration patience) {

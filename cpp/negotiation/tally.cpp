@@ -13,7 +13,7 @@ size_t row_count(int voters) { return (voters + 1) * kMostPending; }
 }  // namespace
 
 size_t Tally::bytes_needed(int voters) {
-  return round_up(sizeof(Header) + row_count(voters) * sizeof(Row), kPage);
+  return round_up(sizeof(Header) + row_count(voters) * sizeof(Row), kAlignment);
 }
 
 Tally::Tally(std::byte* memory, int voters, Quorum quorum)

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <cstdint>
 #include <string>
 #include <system_error>
 
@@ -26,6 +27,8 @@ std::byte* map(int fd, size_t offset, size_t bytes, int flags) {
 
 }  // namespace
 
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
 Mapping::Mapping(size_t bytes)
     : data_(map(-1, 0, bytes, MAP_PRIVATE | MAP_ANONYMOUS)), bytes_(bytes) {}
 
@@ -35,5 +38,12 @@ Mapping::Mapping(int memfd, size_t offset, size_t bytes)
 void Mapping::discard() { madvise(data_, bytes_, MADV_REMOVE); }
 
 Mapping::~Mapping() { munmap(data_, bytes_); }
+
+void populate([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_POPULATE_WRITE
+  const size_t before = reinterpret_cast<uintptr_t>(data) % page_bytes();
+  madvise(static_cast<std::byte*>(data) - before, before + bytes, MADV_POPULATE_WRITE);
+#endif
+}
 
 }  // namespace perseus

@@ -6,13 +6,13 @@
 namespace perseus {
 
 size_t SharedSlots::bytes_needed(int ranks, size_t slot_bytes) {
-  return kPage + round_up(2 * ranks * slot_bytes, kPage);
+  return kAlignment + round_up(2 * ranks * slot_bytes, kAlignment);
 }
 
 SharedSlots::SharedSlots(std::byte* memory, int rank, int ranks, size_t slot_bytes, Duration spin,
                          const Health& health)
     : header_(*reinterpret_cast<Header*>(memory)),
-      slots_(memory + kPage),
+      slots_(memory + kAlignment),
       rank_(rank),
       ranks_(ranks),
       slot_bytes_(slot_bytes),
