@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <sstream>
 
+#include "support/stopwatch.h"
 #include "support/threads.h"
 
 namespace perseus {
@@ -59,11 +60,11 @@ void Control::run() {
     for (Link& link : links_) link.send({Frame::kFailure, {}, health_.cause()});
     hooks_.on_failure();
   }
-  const auto deadline = Clock::now() + kLastFlush;
+  Stopwatch flushing;
   for (Link& link : links_) {
     pollfd writable{link.fd(), POLLOUT, 0};
-    while (link.has_unsent() && Clock::now() < deadline) {
-      poll(&writable, 1, whole_milliseconds(deadline - Clock::now()));
+    while (link.has_unsent() && flushing.read() < kLastFlush) {
+      poll(&writable, 1, whole_milliseconds(kWatchInterval));
       link.flush();
     }
   }

@@ -176,8 +176,8 @@ bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock&
     const bool has_worked = policy_.callers_work && run_one_task(lock);
     if (has_come()) break;
     const auto now = Clock::now();
-    const Duration left =
-        operation.is_undecided ? waiter.options->at_most - (now - waiter.since) : Duration::max();
+    const Duration left = operation.is_undecided ? waiter.options->at_most - waiter.waited.read(now)
+                                                 : Duration::max();
     waiter.has_ended |= left <= Duration::zero();
     if (has_worked || waiter.has_ended) continue;
     const bool is_blocked = stalls_.note_waiting(waiter, now);

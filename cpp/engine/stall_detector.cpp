@@ -48,12 +48,12 @@ bool StallDetector::note_batch(const std::vector<Ticket>& batch) {
 
 StallDetector::Wait StallDetector::begin_wait(const Operation& operation,
                                               const WaitOptions& options) {
-  return waiters_.insert(waiters_.end(), {&operation, &options, Clock::now()});
+  return waiters_.insert(waiters_.end(), {&operation, &options});
 }
 
 bool StallDetector::note_waiting(Waiter& waiter, Clock::time_point now) {
-  const Duration waited = now - waiter.since;
-  const Duration quiet = now - std::max(waiter.since, last_batch_at_);
+  const Duration waited = waiter.waited.read(now);
+  const Duration quiet = std::min(waited, now - last_batch_at_);
   if (waited >= kBlockedAfter && waiter.operation->is_undecided)
     note_blocked(waiter, waited, quiet);
   return quiet >= kBlockedAfter;
@@ -116,7 +116,7 @@ Snapshot StallDetector::take_snapshot() {
     for (Waiter& waiter : waiters_) {
       // A wait for a successor is first of all one for this operation.
       if (waiter.operation->ticket.key != key || !waiter.operation->is_undecided) continue;
-      const Duration waited = waiter.last_snapshot = Clock::now() - waiter.since;
+      const Duration waited = waiter.last_snapshot = waiter.waited.read();
       entry.is_overdue |= waited >= waiter.options->limit;
       if (waiter.options->is_passive || waiter.has_ended) continue;
       waiter.is_in_snapshot = true;

@@ -10,6 +10,7 @@
 #include "engine/stall_verdict.h"
 #include "engine/task.h"
 #include "engine/wait_options.h"
+#include "support/stopwatch.h"
 
 namespace perseus {
 
@@ -23,7 +24,7 @@ class StallDetector {
   struct Waiter {
     const Operation* operation;
     const WaitOptions* options;
-    Clock::time_point since;
+    Stopwatch waited = {};
     Duration last_complaint = {};
     Duration last_snapshot = {};
     bool has_asked_the_joined = false;

@@ -6,6 +6,7 @@
 
 #include "support/napper.h"
 #include "support/serial.h"
+#include "support/stopwatch.h"
 #include "support/threads.h"
 
 namespace perseus {
@@ -93,9 +94,9 @@ std::shared_ptr<Communicators> Communicators::connect(Lane& host_lane,
       }
     });
     for (std::future<void>& each : joined) {
-      for (Duration waited{}; each.wait_for(kWatchInterval) != std::future_status::ready;) {
+      for (Stopwatch waited; each.wait_for(kWatchInterval) != std::future_status::ready;) {
         health.check();
-        if ((waited += kWatchInterval) < limit) continue;
+        if (waited.read() < limit) continue;
         std::ostringstream cause;
         cause << "NCCL did not connect within " << to_seconds(limit) << " s" << kAdvice;
         throw GpuError(cause.str());

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "support/bell.h"
+#include "support/stopwatch.h"
 
 namespace perseus {
 namespace {
@@ -25,8 +25,7 @@ void Health::fail_here(const std::exception& error) {
 }
 
 void Health::await_diagnosis() const {
-  const auto deadline = Clock::now() + kDiagnosisTime;
-  while (!failed() && Clock::now() < deadline) {
+  for (Stopwatch waited; !failed() && waited.read() < kDiagnosisTime;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(5));
   }
 }

@@ -6,7 +6,7 @@
 #include <future>
 #include <string>
 
-#include "support/bell.h"
+#include "support/stopwatch.h"
 #include "support/threads.h"
 
 namespace perseus {
@@ -17,7 +17,9 @@ class LastResort {
   LastResort(Duration limit, std::string last_words)
       : thread_(start_thread("perseus-resort", [limit, words = std::move(last_words),
                                                 over = over_.get_future().share()] {
-          if (over.wait_for(limit) == std::future_status::ready) return;
+          for (Stopwatch waited; waited.read() < limit;) {
+            if (over.wait_for(kWatchInterval) == std::future_status::ready) return;
+          }
           std::fprintf(stderr, "perseus: %s\n", words.c_str());
           _exit(1);
         })) {}

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,9 +22,11 @@ from perseus.transport.waiter import Waiter
 
 CONNECT_TIMEOUT = timedelta(seconds=120)
 # The control channel reports lost ranks. This only ends a wait on a link that broke on its own.
-_TRANSFER_TIMEOUT = timedelta(minutes=30)
+_TRANSFER_SECONDS = 1800.0
 # A replayed bucket starts with no negotiation, and so may wait for a rank that is busy for hours.
-_BRANCH_TIMEOUT = timedelta(days=20)
+_BRANCH_SECONDS = math.inf
+# Gloo's own clock runs on while the job is suspended.
+_GLOO_TIMEOUT = timedelta(days=20)
 _UNUSED_TAG = 2**31 - 1
 _SHORTEST_STRIPE = 8 << 10
 
@@ -36,9 +39,9 @@ def _new_buffer(size: int) -> np.ndarray:
     return np.frombuffer(memory, np.uint8)
 
 
-def _wait_for(transfers: Sequence[dist.Work], timeout: timedelta) -> None:
+def _wait_for(transfers: Sequence[dist.Work]) -> None:
     for each in transfers:
-        each.wait(timeout)
+        each.wait(_GLOO_TIMEOUT)
 
 
 class GlooTransport:
@@ -64,11 +67,10 @@ class GlooTransport:
 
     def _use(self, tag: int, capacity: int) -> None:
         self._first_tag = tag * self._links  # Gloo takes the device by the tag, in turn
-        self._timeout = _BRANCH_TIMEOUT if tag else _TRANSFER_TIMEOUT
         self.buffer = _new_buffer(capacity)
         self._bytes = torch.from_numpy(self.buffer)
         # When a link closes, Gloo wakes no wait for a transfer that is half done.
-        self._waiter = Waiter()
+        self._waiter = Waiter(_BRANCH_SECONDS if tag else _TRANSFER_SECONDS)
         self._waiters[:] = map(weakref.ref, [*self._live_waiters(), self._waiter])
 
     def _live_waiters(self) -> list[Waiter]:
@@ -87,7 +89,7 @@ class GlooTransport:
             for peer, offset, length in transfers
             for tag, stripe in enumerate(self._stripes(offset, length), self._first_tag)
         ]
-        return self._waiter.start(functools.partial(_wait_for, started, self._timeout))
+        return self._waiter.start(functools.partial(_wait_for, started))
 
     def _stripes(self, offset: int, length: int) -> Sequence[torch.Tensor]:
         """One for each link, so that all are equally busy, however few lanes are."""

@@ -13,8 +13,9 @@ import math
 import os
 import select
 import signal
-import time
 from collections.abc import Callable, Iterable, Iterator
+
+from perseus import clock
 
 Callback = Callable[[], object]
 
@@ -28,6 +29,11 @@ class Loop:
         self._watches: dict[tuple[int, int], tuple[Callback, Callable[[], bool]]] = {}
         self._timers: list[tuple[float, int, Callback]] = []
         self._order = itertools.count()
+        self._stopwatch = clock.Stopwatch()
+
+    def now(self) -> float:
+        """Stands still while the process is suspended, and may while no timer or limit is set."""
+        return self._stopwatch.read()
 
     def on_readable(self, fd: int, callback: Callback, when: Callable[[], bool] = _always) -> None:
         self._watches[fd, select.POLLIN] = callback, when
@@ -40,7 +46,7 @@ class Loop:
             self._watches.pop((fd, event), None)
 
     def after(self, seconds: float, callback: Callback) -> None:
-        heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
+        heapq.heappush(self._timers, (self.now() + seconds, next(self._order), callback))
 
     @contextlib.contextmanager
     def on_signals(self, numbers: Iterable[int], callback: Callable[[int], None]) -> Iterator[None]:
@@ -66,12 +72,12 @@ class Loop:
 
     def run(self, until: Callable[[], object], seconds: float = math.inf) -> bool:
         """Returns whether the condition came true in time."""
-        deadline = time.monotonic() + seconds
+        deadline = self.now() + seconds
         while not until():
-            if time.monotonic() >= deadline:
+            if self.now() >= deadline:
                 return False
             self._poll(min(deadline, self._timers[0][0]) if self._timers else deadline)
-            while self._timers and self._timers[0][0] <= time.monotonic():
+            while self._timers and self._timers[0][0] <= self.now():
                 heapq.heappop(self._timers)[2]()
         return True
 
@@ -83,7 +89,8 @@ class Loop:
         poller = select.poll()
         for fd, mask in masks.items():
             poller.register(fd, mask)
-        for fd, events in poller.poll(1000 * min(max(until - time.monotonic(), 0), 3600)):
+        seconds = min(max(until - self.now(), 0), clock.STEP_SECONDS)
+        for fd, events in poller.poll(1000 * seconds if until < math.inf else None):
             is_broken = events & ~(select.POLLIN | select.POLLOUT)
             for event in (select.POLLIN, select.POLLOUT):
                 watch = active.get((fd, event))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
+
+from perseus import clock
 
 _Wait = Callable[[], None]
 
@@ -18,7 +21,9 @@ _SECONDS_TO_RETURN = 0.3
 class Waiter:
     """Does the waits in turn, on a thread that is left behind if one of them never returns."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds: float) -> None:
+        """A wait fails after `seconds` in which this process could run."""
+        self._seconds = seconds
         self._waits: queue.SimpleQueue[_Wait | None] = queue.SimpleQueue()
         self._errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._started = self._finished = 0
@@ -37,10 +42,16 @@ class Waiter:
 
     def _finish(self, number: int) -> None:
         while self._finished < number:
-            if error := self._errors.get():
+            if error := self._await_next():
                 self._errors.put(error)
                 raise RuntimeError(str(error))
             self._finished += 1
+
+    def _await_next(self) -> Exception | None:
+        for step in clock.steps(self._seconds):
+            with contextlib.suppress(queue.Empty):
+                return self._errors.get(timeout=step)
+        return TimeoutError(f"a transfer between hosts has not ended in {self._seconds:g} s")
 
     def give_up(self) -> None:
         """From any thread: what has not finished raises, now and later."""

@@ -7,7 +7,6 @@ import math
 import os
 import signal
 import socket
-import time
 from pathlib import Path
 
 from perseus import __version__
@@ -153,11 +152,11 @@ class Service:
     def _stop(self, number: int, seconds: float) -> None:
         if self._stop_signal is None:
             self._stop_signal = number
-        self._deadline = min(self._deadline, time.monotonic() + seconds)
+        self._deadline = min(self._deadline, self._loop.now() + seconds)
         self._loop.after(seconds, lambda: None)
 
     def _is_late(self) -> bool:
-        return time.monotonic() >= self._deadline
+        return self._loop.now() >= self._deadline
 
     def _is_over(self) -> bool:
         return not family.reap(self._note_exit) or self._is_late()

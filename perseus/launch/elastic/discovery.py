@@ -6,9 +6,9 @@ import contextlib
 import os
 import signal
 import subprocess
-import time
 from collections.abc import Callable, Mapping
 
+from perseus import clock
 from perseus.errors import LaunchError
 from perseus.launch import bounds, hosts
 from perseus.launch.agent import family
@@ -52,7 +52,7 @@ class _Output:
 
 class _Run:
     def __init__(self, loop: Loop, script: str, environment: Mapping[str, str]) -> None:
-        self.started = time.monotonic()
+        self.stopwatch = clock.Stopwatch()
         self._outputs = [_Output(loop), _Output(loop)]
         # As for horovodrun it is a shell's command, but a file's name may hold anything.
         words = ['exec "$0"', os.path.abspath(script)] if os.path.isfile(script) else [script]
@@ -118,7 +118,7 @@ class Discovery:
         run = self._run
         if run is None:
             return
-        code, seconds = run.process.poll(), time.monotonic() - run.started
+        code, seconds = run.process.poll(), run.stopwatch.read()
         if code is None and seconds >= min(_SLOW_SECONDS, self._seconds):
             self._complain("is slow to answer, or hangs")
         if code is None and seconds < self._seconds and not run.floods:

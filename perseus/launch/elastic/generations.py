@@ -9,7 +9,6 @@ job, whose members get *news* of them only when they stand at the door.
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 
 from perseus.launch import places
@@ -119,9 +118,9 @@ class Generations:
         if coming == members:
             self._changing_since = math.inf
             return
-        self._changing_since = min(self._changing_since, time.monotonic())
+        self._changing_since = min(self._changing_since, self._workers.seconds)
         is_complete = len(coming) == len(wanted)
-        if is_complete or time.monotonic() > self._changing_since + _GATHERING_SECONDS:
+        if is_complete or self._workers.seconds > self._changing_since + _GATHERING_SECONDS:
             self._announce(only_removes=coming < members)
 
     def _regroup(self, wanted: list[Worker]) -> None:
@@ -143,8 +142,8 @@ class Generations:
     def _have_come(self, workers: list[Worker]) -> bool:
         """One that is only busy comes at its next collective, and one that is stuck never does."""
         late = [each for each in workers if not (each.door or each.is_finished)]
-        self._due_since = min(self._due_since, time.monotonic())
-        seconds, waited = self._limits.seconds_to_wait, time.monotonic() - self._due_since
+        self._due_since = min(self._due_since, self._workers.seconds)
+        seconds, waited = self._limits.seconds_to_wait, self._workers.seconds - self._due_since
         for worker in late if waited > seconds else ():
             self._leave_out(worker, f"has not come to regroup in {seconds:g} s (--elastic-timeout)")
         if late and waited > _SECONDS_BEFORE_A_NOTICE and not self._has_named_late:
@@ -153,7 +152,7 @@ class Generations:
         return all(each.door and not each.is_dismissed for each in workers)
 
     def _has_enough(self, chosen: list[Worker], wanted: list[Worker]) -> bool:
-        limits, now = self._limits, time.monotonic()
+        limits, now = self._limits, self._workers.seconds
         needed = limits.least if self.takes_newcomers else 1
         is_complete = bool(self.number) or len(chosen) == len(wanted)
         if len(chosen) >= needed and is_complete and (self.number or self._may_begin(wanted)):

@@ -29,6 +29,8 @@ from perseus.transport.loop import Loop
 from perseus.transport.messages import Header
 
 _TICK_SECONDS = 0.25
+# A worker is heard every second, or five times in a timeout if that is more often.
+_TWO_BEATS, _TWO_BEATS_OF_TIMEOUT = 2.0, 0.4
 _SIGNALS_FROM_OUTSIDE = (
     -signal.SIGKILL,
     -signal.SIGTERM,
@@ -200,20 +202,18 @@ class ElasticSupervisor(Supervisor):
             self._note_failure(worker, End(1), request["exception"], is_consequence)
 
     def _tick(self) -> None:
-        """Silence is counted in ticks, in case it is the launcher that has been held up.
-
-        It counts against a worker only while others wait for it with no job that would notice.
-        """
+        """Silence counts against a worker only while others wait with no job that would notice."""
         if self._is_over:
             return
         self._loop.after(_TICK_SECONDS, self._tick)
+        self._workers.count_time(
+            _TICK_SECONDS, min(_TWO_BEATS, _TWO_BEATS_OF_TIMEOUT * self._timeout)
+        )
         is_awaited = self._generations.is_due or any(each.is_connecting for each in self._workers)
-        for worker in self._workers:
-            if worker.silence is not None and not worker.is_dismissed:
-                worker.silence += _TICK_SECONDS
-                if is_awaited and worker.silence > self._timeout:
-                    words = f"is frozen or cut off: it has been silent for {self._timeout:g} s"
-                    self._note_failure(worker, End(None), words=words, kind=FailureKind.SILENT)
+        for worker in self._workers if is_awaited else ():
+            if (worker.silence or 0) > self._timeout:
+                words = f"is frozen or cut off: it has been silent for {self._timeout:g} s"
+                self._note_failure(worker, End(None), words=words, kind=FailureKind.SILENT)
 
     def _note_exit(self, agent: AgentHandle, rank: int, end: End) -> None:
         worker = self._workers.by_number.pop(rank)

@@ -23,7 +23,7 @@ class Worker:
     is_dismissed: bool = False
     is_connecting: bool = False
     watch: Reply | None = None  # it listens for news
-    silence: float | None = None  # seconds since it was heard; None if it never was
+    silence: float | None = None  # of the job's clock, since it was heard; None if it never was
 
     @property
     def is_member(self) -> bool:
@@ -42,7 +42,17 @@ class Worker:
 class Workers:
     def __init__(self, most: int | None) -> None:
         self.by_number: dict[int, Worker] = {}
+        self.seconds = 0.0  # the job's clock, by which workers are waited for
         self._most = most
+
+    def count_time(self, seconds: float, longest_pause: float) -> None:
+        """None passes while all have been silent for `longest_pause`: the job is suspended."""
+        heard = {each: each.silence for each in self if each.silence is not None}
+        if heard and min(heard.values()) >= longest_pause:
+            return
+        self.seconds += seconds
+        for worker, silence in heard.items():
+            worker.silence = silence + seconds
 
     def __iter__(self) -> Iterator[Worker]:
         """Oldest first, and none that has been dismissed."""

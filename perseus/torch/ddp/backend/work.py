@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
+from perseus import clock
 from perseus.errors import HorovodInternalError
 from perseus.torch import cuda
 from perseus.torch.compat import distributed
@@ -27,9 +28,9 @@ class Pending(Protocol):
 
 
 def poll(condition: Callable[[], object], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, _LONGEST_PAUSE / 32
+    waited, pause = clock.Stopwatch(), _LONGEST_PAUSE / 32
     while not condition():
-        if time.monotonic() > deadline:
+        if waited.read() > seconds:
             return False
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
