@@ -55,6 +55,7 @@ if not (importlib.util.find_spec("horovod") or os.environ.get("REQUIRE_HOROVOD")
 if not HAS_BACKEND:
     collect_ignore += [
         "test_fsdp.py",
+        "test_releasing_groups.py",
         *(f"test_backend{x}.py" for x in ("", "_checks", "_methods")),
     ]
 

@@ -16,7 +16,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from perseus.errors import NonFiniteGradientError
 from support import gpu
 from support.groups import raises, run_in_group
-from support.jobs import GLOO_HOSTS, THREE_RANKS
+from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
 from support.training import loss_of, network, sgd
 
 NAN_CHECK = {"PERSEUS_ALLREDUCE_NANCHECK": "1"}
@@ -217,7 +217,18 @@ def test_a_step_that_the_scaler_skips_does_not_raise(pools, fused):
     run(pools, check, **NAN_CHECK)
 
 
+def test_a_lone_rank_is_checked(pools):
+    def program():
+        trainer = sharded()
+        trainer.backward(math.nan)
+        assert_stopped(trainer, "'0.weight', from rank 0")
+
+    run(pools, program, ONE_RANK, **NAN_CHECK)
+
+
 def test_ranks_that_make_no_step_hold_nobody_up(pools):
+    """Rank 2 waits for the next sum, and in the end it leaves."""
+
     def program():
         from torch.distributed.device_mesh import DeviceMesh
 
@@ -233,7 +244,6 @@ def test_ranks_that_make_no_step_hold_nobody_up(pools):
                 assert_goes_on(trainer)
             if dist.get_rank() == 0:
                 assert_goes_on(Trainer(network()))
-        dist.barrier()
 
     assert "the NaN check leaves out group 0" in run(pools, program, **NAN_CHECK)
 

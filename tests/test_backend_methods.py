@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed import monitored_barrier
 from torch.distributed.distributed_c10d import _get_process_group_store, _set_pg_timeout
 
+import perseus.torch.horovod as hvd
 from perseus.errors import HorovodInternalError, MismatchError
 from support.groups import in_group, raises, run_in_group
 from support.jobs import THREE_RANKS, TWO_RANKS
@@ -118,6 +119,33 @@ def test_a_monitored_barrier_names_a_rank_that_has_left(job):
     if dist.get_rank() != 1:
         with raises(HorovodInternalError, "Rank 1 failed to pass", "has destroyed"):
             monitored_barrier()
+
+
+def test_a_monitored_barrier_names_a_rank_that_waits_for_something_else(job):
+    def program():
+        if dist.get_rank() == 2:
+            with raises(MismatchError, "monitored barrier"):
+                dist.all_reduce(torch.ones(1))
+        else:
+            with raises(RuntimeError, "Rank 2 failed to pass monitoredBarrier"):
+                monitored_barrier()
+
+    run_in_group(job, "perseus", program, GLOO_TIMEOUT_SECONDS="2")
+
+
+def test_a_monitored_barrier_does_not_find_an_earlier_jobs_verdict(job, tmp_path):
+    def program():
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        for fails in (True, False):
+            dist.init_process_group("perseus", store=store, rank=hvd.rank(), world_size=3)
+            if not fails:
+                monitored_barrier()
+            elif hvd.rank() == 0:
+                with raises(RuntimeError, "Rank 1 failed"):
+                    monitored_barrier(timeout=timedelta(0))
+            dist.destroy_process_group()
+
+    job.run(program)
 
 
 @on_perseus

@@ -176,6 +176,7 @@ void define_engine(py::module_& module) {
       .def("say_farewell", &Rank::say_farewell)
       .def("add_set", &Rank::add_set)
       .def("remove_set", &Rank::remove_set)
+      .def("release_set", &Rank::release_set)
       .def("start_timeline",
            [](Rank& rank, int fd, const std::string& title, bool marks_cycles) {
              rank.engine().timeline().start(fd, title, marks_cycles);

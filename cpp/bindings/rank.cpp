@@ -277,13 +277,14 @@ void Rank::say_farewell() {
 }
 
 // Each set has a part of the host's memory file to itself, which costs nothing until it is used.
-void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapter, bool replays) {
+void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapter, bool replays,
+                   uint32_t whole) {
   Engine& running = engine();
   const size_t offset = layout_.offset_of_set(id);
   running.add_set(
       id, ranks,
       {std::make_shared<Mapping>(memory_fd_.get(), offset, layout_.lane_bytes),
-       adapter.is_none() ? nullptr : std::make_shared<PythonTransport>(adapter), replays});
+       adapter.is_none() ? nullptr : std::make_shared<PythonTransport>(adapter), replays, whole});
 }
 
 void Rank::remove_set(uint32_t id) {
@@ -291,6 +292,15 @@ void Rank::remove_set(uint32_t id) {
   note_wait();
   py::gil_scoped_release no_gil;
   running.remove_set(id, {0, Duration::max(), raise_pending_signals});
+}
+
+// Not through wait(), since the program goes on meanwhile, and this time is its own.
+void Rank::release_set(uint32_t id) {
+  Engine& running = engine();
+  WaitOptions options;
+  options.is_passive = true;
+  py::gil_scoped_release no_gil;
+  running.release_set(id, options);
 }
 
 void Rank::stop(bool hears_signals) {

@@ -65,7 +65,9 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   }
   Lock lock(mutex_);
   if (!ready.empty()) request.follows = gpu_scheduler_.program_order();
-  ProcessSet& set = sets_.require_open(request.set);
+  ProcessSet& set = request.releases_its_set() && sets_.contains(request.set)
+                        ? sets_.at(request.set)
+                        : sets_.require_open(request.set);
   const bool is_join = request.kind == Kind::Join;
   const uint64_t index = request.name.empty() && !is_join ? set.unnamed_count + 1 : 0;
   auto operation = std::make_shared<Operation>(std::move(request), index);
@@ -143,28 +145,48 @@ void Engine::add_set(uint32_t id, const std::vector<int>& ranks, const SetWiring
   if (wiring.replays) replay_.start();
 }
 
-void Engine::remove_set(uint32_t id, const WaitOptions& options) {
+void Engine::remove_set(uint32_t id, const WaitOptions& options) { retire_set(id, 0, options); }
+
+void Engine::release_set(uint32_t id, const WaitOptions& options) { retire_set(id, id, options); }
+
+// The ranks of the set `among` take part.
+void Engine::retire_set(uint32_t id, uint32_t among, const WaitOptions& options) {
   Request barrier;
   barrier.name = "removing a process set";
+  barrier.set = among;
   barrier.closes_set = id;
   wait(submit(barrier, true), options);
   Lock lock(mutex_);
-  const bool is_member = sets_.contains(id);
-  const auto is_through = [&] { return sets_.at(id).running == 0 || health_.failed(); };
-  if (is_member) executor_.wait_until(lock, is_through, options.interrupt);
+  const std::vector<uint32_t> ids = sets_.with_parts(id);
+  for (const uint32_t each : ids) {
+    const auto is_through = [&] { return sets_.at(each).running == 0 || health_.failed(); };
+    executor_.wait_until(lock, is_through, options.interrupt);
+  }
   lock.unlock();
 
   // A rank that is through must not take the memory or the communicators from one that is not.
   wait(submit(barrier, true), options);
-  if (!is_member) return;
 
-  lock.lock();
-  health_.check();  // or on_failure() may be aborting the lane
-  const std::unique_ptr<ProcessSet> removed = sets_.remove(id);
-  gpu_scheduler_.forget(id);
-  lock.unlock();
-  gpu().forget(id);
-  removed->memory->discard();
+  std::lock_guard not_while_the_gpu_closes(shutdown_mutex_);
+  for (const uint32_t each : ids) {
+    lock.lock();
+    health_.check();  // or on_failure() may be aborting the lane
+    const std::unique_ptr<ProcessSet> removed = sets_.remove(each);
+    gpu_scheduler_.forget(each);
+    lock.unlock();
+    gpu().forget(each);
+    removed->memory->discard();
+  }
+}
+
+// At one place in the log, so that all ranks agree on which operations came in time.
+void Engine::close_set(uint32_t id) {
+  const MismatchError error(
+      "the process set was removed before all of its ranks had submitted this");
+  for (const uint32_t each : sets_.with_parts(id)) {
+    sets_.at(each).is_leaving = true;
+    negotiator_.fail(std::make_exception_ptr(error), each);
+  }
 }
 
 bool Engine::wait(const OperationPtr& operation, const WaitOptions& options) {
@@ -300,13 +322,7 @@ void Engine::apply(const Ticket& decision, Operations& agreed) {
     running += operation->request.members.size();
     for (OperationPtr& part : Operation::split(operation)) agreed.push_back(std::move(part));
   } else if (operation->request.kind == Kind::Barrier) {
-    // A set closes at one place in the log, so all ranks agree on which operations came in time.
-    if (const uint32_t id = operation->request.closes_set; id != 0 && sets_.contains(id)) {
-      sets_.at(id).is_leaving = true;
-      const MismatchError error(
-          "the process set was removed before all of its ranks had submitted this");
-      negotiator_.fail(std::make_exception_ptr(error), id);
-    }
+    if (operation->request.closes_set != 0) close_set(operation->request.closes_set);
     operation->finish(Operation::State::Done);
   } else {
     ++running;

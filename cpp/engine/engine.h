@@ -32,6 +32,9 @@ class Engine {
   void add_set(uint32_t id, const std::vector<int>& ranks, const SetWiring& wiring);
   // All ranks of the job call this. What is decided in the set completes first.
   void remove_set(uint32_t id, const WaitOptions& options = {});
+  // The same for a set that only its own ranks know of, which all call this, when they like. One
+  // that waits for an operation of a rank that has called it ends the job, naming that rank.
+  void release_set(uint32_t id, const WaitOptions& options = {});
 
   Timeline& timeline() { return timeline_; }
 
@@ -72,6 +75,8 @@ class Engine {
  private:
   using Lock = Executor::Lock;
 
+  void retire_set(uint32_t id, uint32_t among, const WaitOptions& options);
+  void close_set(uint32_t id);
   void schedule(const std::vector<Ticket>& batch);
   void apply(const Ticket& decision, Operations& agreed);
   void on_failure();

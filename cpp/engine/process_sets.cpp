@@ -30,10 +30,12 @@ std::unique_ptr<ProcessSet> ProcessSets::make(uint32_t id, const std::vector<int
   set->lane.emplace(topology, slots_at(set->memory->data(), topology),
                     topology.host_count() > 1 ? wiring.transport : nullptr, two_level_);
   set->replays = wiring.replays;
+  set->whole = wiring.whole;
   return set;
 }
 
 void ProcessSets::add(std::unique_ptr<ProcessSet> set) {
+  require_open(set->whole);
   const uint32_t id = set->id;
   sets_.emplace(id, std::move(set));
 }
@@ -56,6 +58,14 @@ std::vector<uint32_t> ProcessSets::open_ids() const {
   std::vector<uint32_t> ids;
   for (const auto& [id, set] : sets_) {
     if (!set->is_leaving) ids.push_back(id);
+  }
+  return ids;
+}
+
+std::vector<uint32_t> ProcessSets::with_parts(uint32_t id) const {
+  std::vector<uint32_t> ids;
+  for (const auto& [each, set] : sets_) {
+    if (each == id || set->whole == id) ids.push_back(each);
   }
   return ids;
 }

@@ -17,6 +17,9 @@ struct SetWiring {
   // to it that all ranks submit the same ones in one order, or else fail the job. A job has one
   // such set at most, and never removes it.
   bool replays = false;
+
+  // Unless 0, a set that has all of these ranks. The new one is a part of it, and goes with it.
+  uint32_t whole = 0;
 };
 
 // Some ranks, this one among them, that run collectives by themselves. All sets share the board and
@@ -43,6 +46,7 @@ struct ProcessSet {
   size_t running = 0;  // operations that are decided and not finished
   bool is_leaving = false;
   bool replays = false;
+  uint32_t whole = 0;  // see SetWiring
 };
 
 // The process sets that this rank is in, the whole job among them, and all their lanes. Calls need
@@ -55,6 +59,7 @@ class ProcessSets {
   // Needs no lock.
   std::unique_ptr<ProcessSet> make(uint32_t id, const std::vector<int>& ranks,
                                    const SetWiring& wiring) const;
+  // Throws std::invalid_argument for a part of a set that is not open.
   void add(std::unique_ptr<ProcessSet> set);
   std::unique_ptr<ProcessSet> remove(uint32_t id);
 
@@ -66,6 +71,8 @@ class ProcessSets {
   ProcessSet* find_open(uint32_t id);
   ProcessSet& require_open(uint32_t id);
   std::vector<uint32_t> open_ids() const;
+  // The set and its parts. Empty if this rank is not in it.
+  std::vector<uint32_t> with_parts(uint32_t id) const;
 
   // `index` counts only for the whole job.
   Lane& lane(uint32_t set, uint64_t index) { return set == 0 ? job_lanes_[index] : *at(set).lane; }

@@ -85,6 +85,7 @@ struct Request {
   // and the job fails if one of them needs it.
   FillerSource fillers;
   uint32_t closes_set = 0;  // a barrier after which this process set takes no more
+  bool releases_its_set() const { return set != 0 && closes_set == set; }
 
   // Why this rank cannot take part. The other ranks then get an error instead of waiting for it.
   std::string refusal;

@@ -24,9 +24,12 @@ std::string Snapshot::serialize() const {
   writer.number(sets.size());
   for (uint32_t set : sets) writer.number(set);
   writer.number(has_said_farewell);
+  writer.number(released.size());
+  for (uint32_t set : released) writer.number(set);
   writer.number(rosters.size());
   for (const Roster& roster : rosters) {
     writer.number(roster.set);
+    writer.number(roster.whole);
     writer.number(roster.ranks.size());
     for (int rank : roster.ranks) writer.number(rank);
   }
@@ -52,8 +55,11 @@ Snapshot Snapshot::parse(const std::string& bytes) {
   for (auto left = in.number<size_t>(); left > 0; --left)
     snapshot.sets.push_back(in.number<uint32_t>());
   snapshot.has_said_farewell = in.number<bool>();
+  for (auto left = in.number<size_t>(); left > 0; --left)
+    snapshot.released.push_back(in.number<uint32_t>());
   for (auto left = in.number<size_t>(); left > 0; --left) {
     Roster& roster = snapshot.rosters.emplace_back(Roster{in.number<uint32_t>(), {}});
+    roster.whole = in.number<uint32_t>();
     for (auto ranks = in.number<size_t>(); ranks > 0; --ranks)
       roster.ranks.push_back(in.number<int>());
   }

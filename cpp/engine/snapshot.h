@@ -29,6 +29,7 @@ struct Snapshot {
   struct Roster {
     uint32_t set;
     std::vector<int> ranks;
+    uint32_t whole = 0;  // see SetWiring
   };
 
   bool has_joined = false;
@@ -38,6 +39,7 @@ struct Snapshot {
   std::string history = {};
   std::vector<Roster> rosters = {};  // of the sets in `pending`, which not all may have added yet
   bool has_said_farewell = false;
+  std::vector<uint32_t> released = {};  // sets to which the rank submits nothing more
 
   bool is_in(uint32_t set) const;
   // Null if the rank is busy.

@@ -110,8 +110,10 @@ Snapshot StallDetector::take_snapshot() {
          join_.has_any_joined() ? outline_of(request) : "", request.is_gradient,
          operation->is_answer, operation->is_withdrawing, negotiator_.has_successor(key)});
     if (listed.insert(request.set).second) {
-      snapshot.rosters.push_back({request.set, sets_.at(request.set).topology.job_ranks()});
+      const ProcessSet& set = sets_.at(request.set);
+      snapshot.rosters.push_back({set.id, set.topology.job_ranks(), set.whole});
     }
+    if (request.releases_its_set()) snapshot.released.push_back(request.set);
     Snapshot::Entry& entry = snapshot.pending.back();
     for (Waiter& waiter : waiters_) {
       // A wait for a successor is first of all one for this operation.

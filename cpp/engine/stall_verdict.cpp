@@ -22,7 +22,8 @@ class Judge {
         topology_(topology),
         sets_of_(topology.size()) {
     for (const Snapshot& snapshot : snapshots) {
-      for (const auto& [set, ranks] : snapshot.rosters) {
+      for (const auto& [set, ranks, whole] : snapshot.rosters) {
+        if (whole != 0) whole_of_[set] = whole;
         for (int rank : ranks) sets_of_.at(rank).insert(set);
       }
     }
@@ -33,6 +34,7 @@ class Judge {
         Case& each = cases_.try_emplace(entry.key, Case{entry}).first->second;
         each.holders.push_back(rank);
         each.is_awaited |= entry.is_awaited;
+        each.is_insisted_on |= entry.is_awaited && entry.give_way == 0;
         each.is_answered |= entry.is_answer;
         each.is_withdrawing |= entry.is_withdrawing;
         each.has_successor |= entry.has_successor;
@@ -59,6 +61,7 @@ class Judge {
     const Entry& entry;
     std::vector<int> holders = {};
     bool is_awaited = false;
+    bool is_insisted_on = false;  // some wait for it cannot give way
     bool is_answered = false;
     bool is_withdrawing = false;
     bool has_successor = false;
@@ -85,14 +88,26 @@ class Judge {
     return found;
   }
 
+  bool has_released(int rank, uint32_t set) const {
+    const std::vector<uint32_t>& released = snapshots_[rank].released;
+    const uint32_t whole = whole_of_.count(set) ? whole_of_.at(set) : set;
+    return std::find(released.begin(), released.end(), whole) != released.end();
+  }
+
   // A named operation that nobody waits for may be a standing offer, which need not be taken up.
   bool find_hopeless_wait() {
     for (const auto& [key, each] : cases_) {
       if (key == Ticket::kJoin || each.is_withdrawing) continue;
       const std::vector<int> missing = missing_from(each);
-      const auto gone = std::find_if(missing.begin(), missing.end(),
-                                     [&](int rank) { return snapshots_[rank].has_said_farewell; });
-      if (gone != missing.end() && (each.is_awaited || each.entry.name.empty())) {
+      const Entry& entry = each.entry;
+      const bool is_awaited = each.is_awaited;
+      const auto gone = std::find_if(missing.begin(), missing.end(), [&](int rank) {
+        return snapshots_[rank].has_said_farewell ? is_awaited || entry.name.empty()
+                                                  : is_awaited && has_released(rank, entry.set);
+      });
+      if (gone != missing.end() && is_awaited && !each.is_insisted_on) {
+        abandoned_sets_.insert(entry.set);
+      } else if (gone != missing.end()) {
         verdict_.fatal =
             Failure::of(Failure::kLeft, topology_, *gone,
                         "has destroyed its process group or exited, and never submitted " +
@@ -186,12 +201,14 @@ class Judge {
 
   // Only the highest level, since that may be enough for the other waits to get their results.
   bool give_way() {
+    std::set<uint32_t> sets = stuck_sets_;
+    sets.insert(abandoned_sets_.begin(), abandoned_sets_.end());
     for (const Snapshot& snapshot : snapshots_) {
       for (const Entry& entry : snapshot.pending) {
-        if (is_stuck(entry.set)) verdict_.give_way = std::max(verdict_.give_way, entry.give_way);
+        if (sets.count(entry.set)) verdict_.give_way = std::max(verdict_.give_way, entry.give_way);
       }
     }
-    if (verdict_.give_way > 0) verdict_.sets_giving_way = stuck_sets_;
+    if (verdict_.give_way > 0) verdict_.sets_giving_way = sets;
     return verdict_.give_way > 0;
   }
 
@@ -310,6 +327,9 @@ class Judge {
   std::set<uint32_t> needed_sets_;
   std::set<int> moving_;  // ranks that will go on without help
   std::set<uint32_t> stuck_sets_;
+  std::set<uint32_t>
+      abandoned_sets_;  // a wait in them that can give way needs a rank that has left
+  std::map<uint32_t, uint32_t> whole_of_;  // for the sets that are parts
   Verdict verdict_;
 };
 

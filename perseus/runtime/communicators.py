@@ -72,7 +72,7 @@ class Communicators:
     def _open_replay_lane(self) -> _core.Channel:
         self._serial += 1
         transport = self._transport_for(_REPLAY_TAG)
-        self._engine.add_set(self._serial, self.world.ranks, transport, True)
+        self._engine.add_set(self._serial, self.world.ranks, transport, True, 0)
         return _core.Channel(self._engine, self._serial)
 
     def add(self, ranks: Ranks) -> Listing:
@@ -82,7 +82,7 @@ class Communicators:
         name, comm = "adding a process set", None
         if self._rank in ranks:
             try:
-                self._engine.add_set(self._serial, ranks, self._transport_for(id), False)
+                self._engine.add_set(self._serial, ranks, self._transport_for(id), False, 0)
             except Exception as error:
                 self.world.channel.refuse(_core.Kind.BARRIER, name, f"raised: {error}")
                 raise
@@ -95,11 +95,24 @@ class Communicators:
         self.by_ranks[ranks] = Listing(id, self._serial, ranks, comm)
         return self.by_ranks[ranks]
 
-    def open(self, number: int, ranks: Ranks) -> int:
-        """In place of `add`, for a set that only its own ranks know of. Returns its serial."""
-        serial = self._serial + number
-        self._engine.add_set(serial, ranks, self._transport_for(_REPLAY_TAG + number), False)
-        return serial
+    def open(self, number: int, ranks: Ranks, tag: int, whole: int = 0) -> None:
+        """In place of `add`, for a set that only its own ranks know of. They choose a number from 1
+        that no set has had, and a tag that none has now. It is released with the set `whole`.
+        """
+        transport = self._transport_for(tag)
+        self._engine.add_set(
+            self._serial_of(number), ranks, transport, False, self._serial_of(whole)
+        )
+
+    def channel_of(self, number: int) -> _core.Channel:
+        return _core.Channel(self._engine, self._serial_of(number))
+
+    def release(self, number: int) -> None:
+        """For a helper's thread. It waits until all ranks of the set have called it."""
+        self._engine.release_set(self._serial_of(number))
+
+    def _serial_of(self, number: int) -> int:
+        return number and self._serial + number
 
     def _transport_for(self, id: int) -> Transport | None:
         return self._transports[id % len(self._transports)].branch(id) if self._transports else None

@@ -36,9 +36,14 @@ def poll(is_done: Callable[[], bool], pause: float) -> None:
 def make_progress(stop: threading.Event) -> None:
     """MPI moves bytes only while it is called, and a rank may be waiting inside its host."""
     while not stop.wait(_PROGRESS_PAUSE):
-        with _probing:
-            for transport in set(_busy):
-                transport.probe()
+        _probe_busy()
+
+
+def _probe_busy() -> None:
+    """A function of its own, so that no variable keeps a removed process set's buffer."""
+    with _probing:
+        for transport in set(_busy):
+            transport.probe()
 
 
 class MpiTransport:

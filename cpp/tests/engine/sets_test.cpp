@@ -54,6 +54,79 @@ TEST_P(Sets, ComeAndGoWithWorkInFlight) {
   });
 }
 
+// Rank 2 is in neither set, and takes no part. Each rank in turn is late.
+TEST_P(Sets, AreReleasedWithTheirPartsByTheirOwnRanks) {
+  Job job(GetParam());
+  WaitOptions passively;
+  passively.is_passive = true;
+  for (const int late : {0, 1, kLast}) {
+    const Team whole = job.add_set({0, 1, kLast}), part = job.add_set({0, 1}, false, whole.set);
+    job.on_each_rank([&](int rank, Engine& engine) {
+      Floats outside{1}, inside(30'000, 1), in_part(30'000, 1), lonely{1};
+      if (rank == late) {
+        EXPECT_EQ(outcome(engine, sum_of("x", outside)), "done");
+      }
+      std::future<void> release;
+      OperationPtr too_late;
+      if (rank != 2) {
+        engine.submit(in_set(whole, sum_of("", inside)));
+        if (rank != kLast) engine.submit(in_set(part, sum_of("", in_part)));
+        if (rank == 1) too_late = engine.submit(in_set(part, sum_of("", lonely)));
+        release = std::async(std::launch::async, [&] { engine.release_set(whole.set, passively); });
+      }
+      if (rank != late) {
+        EXPECT_EQ(outcome(engine, sum_of("x", outside)), "done");
+      }
+      if (rank == 2) return;
+      release.get();
+      EXPECT_TRUE(inside == Floats(30'000, 3) && in_part == Floats(30'000, rank == kLast ? 1 : 2));
+      if (too_late) {
+        EXPECT_TRUE(
+            starts_with(outcome(engine, too_late), "mismatch: the process set was removed"));
+      }
+      for (const Team& team : {whole, part}) {
+        EXPECT_THROW(engine.submit(in_set(team, Request())), std::invalid_argument);
+      }
+    });
+  }
+}
+
+TEST_P(Sets, ARankThatHasReleasedOneIsNamedToThoseThatNeedIt) {
+  for (const bool is_in_part : {false, true}) {
+    Job job(GetParam());
+    const Team whole = job.add_set({0, kLast}), part = job.add_set({0, kLast}, false, whole.set);
+    job.on_each_rank([&](int rank, Engine& engine) {
+      if (rank == kLast) {
+        EXPECT_THROW(engine.release_set(whole.set), JobError);
+      } else if (rank == 0) {
+        const OperationPtr operation = engine.submit(in_set(is_in_part ? part : whole, Request()));
+        EXPECT_FALSE(engine.wait(operation, {/*give_way=*/1}));
+        const std::string result = outcome(engine, operation);
+        EXPECT_TRUE(starts_with(result, "broken: rank 3 on host h")) << result;
+        EXPECT_NE(result.find("has destroyed its process group"), std::string::npos) << result;
+      }
+    });
+  }
+}
+
+TEST_P(Sets, AShutdownEndsARelease) {
+  Job job(GetParam());
+  const Team abandoned = job.add_set({0, 1}), released = job.add_set({0, 1});
+  job.on_each_rank([&](int rank, Engine& engine) {
+    const auto release = [&](const Team& team) {
+      return std::async(std::launch::async, [&] { engine.release_set(team.set); });
+    };
+    std::future<void> in_vain, racing;
+    if (rank == 0) in_vain = release(abandoned);
+    if (rank < 2) racing = release(released);
+    EXPECT_EQ(outcome(engine, Request()), "done");
+    engine.shutdown();
+    if (rank == 0) {
+      EXPECT_THROW(in_vain.get(), JobError);
+    }
+  });
+}
+
 TEST_P(Sets, ARankLostInsideAnOperationIsNamedToMembersAndOthers) {
   Job job(with_doomed());
   const Team team = job.add_set({0, 1, kLast});

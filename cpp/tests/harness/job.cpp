@@ -114,7 +114,7 @@ Team Job::everyone() const {
 }
 
 // The memory is a file's, or discarding it too early would do no harm.
-Team Job::add_set(const std::vector<int>& ranks, bool replays) {
+Team Job::add_set(const std::vector<int>& ranks, bool replays, uint32_t whole) {
   const uint32_t set = ++set_count_;
   std::map<int, std::shared_ptr<Mapping>> memory_by_host;
   for (int rank : ranks) {
@@ -128,7 +128,8 @@ Team Job::add_set(const std::vector<int>& ranks, bool replays) {
     }
     engines_[rank]->add_set(
         set, ranks,
-        {memory, topology.host_count() > 1 ? connect(rank, plan_.lanes + set) : nullptr, replays});
+        {memory, topology.host_count() > 1 ? connect(rank, plan_.lanes + set) : nullptr, replays,
+         whole});
   }
   return {set, ranks};
 }

@@ -52,7 +52,7 @@ class Job {
 
   Team everyone() const;
   // On all members at once. Sets are numbered from 1.
-  Team add_set(const std::vector<int>& ranks, bool replays = false);
+  Team add_set(const std::vector<int>& ranks, bool replays = false, uint32_t whole = 0);
 
   // Straight to the board of the rank's host.
   void post_for(int rank, const std::vector<Ticket>& tickets);

@@ -14,12 +14,14 @@ from typing import Any
 
 import torch.distributed as dist
 
-from perseus import _core, settings, strategy
+from perseus import settings, strategy
 from perseus.errors import HorovodInternalError
 from perseus.rendezvous.torch_store import StoreRendezvous, own_part
 from perseus.runtime import crash, startup
 from perseus.runtime.communicators import Communicator, Ranks
 from perseus.runtime.summary import FrontEnd
+from perseus.torch.ddp import set_numbers
+from perseus.torch.ddp.set_numbers import SetNumbers
 
 _LONGEST_TIMEOUT_SECONDS = 1e9  # more would overflow the core's clock
 
@@ -58,28 +60,49 @@ class GroupJob:
                 environment.pop(settings.variable_of(field), None)
         self.job = startup.start_at(rendezvous, environment, front_end)
         self.job.comms.world.channel.limit_waits(seconds)
-        self._rendezvous = rendezvous
-        self._serials: dict[str, int] = {}
-        self._lock = threading.Lock()
-        self.is_closed = False
+        self.store = rendezvous.job_store()
+        self._numbers = SetNumbers(self.store)
+        self._names: dict[int, dict[str, int]] = {0: {}}  # by group, its sets' names and numbers
+        self._farewell_lock = threading.Lock()
+        self._closing = threading.Lock()  # held for good by whoever closes
+        self._has_said_farewell = False
 
-    def open(self, name: str, ranks: Ranks) -> int:
-        """A process set, which each of `ranks` asks for by that name, when it likes."""
-        with self._lock:
-            if name not in self._serials:
-                self._serials[name] = self.job.comms.open(self._rendezvous.number_for(name), ranks)
-        return self._serials[name]
+    def open_group(self, name: str, ranks: Ranks) -> int:
+        """Each of `ranks` asks for it by that name, when it likes. Returns its number."""
+        number = self._numbers.for_group(name)
+        self.job.comms.open(number, ranks, set_numbers.tag_of_group(number))
+        self._names[number] = {name: number}
+        return number
 
-    def comm(self, serial: int, ranks: Ranks, seconds: float) -> Communicator:
-        channel = _core.Channel(self.job.engine, serial)
+    def open_pair(self, group: int, ranks: Ranks) -> int:
+        name = f"pair {ranks} in {group}"
+        number = self._names[group][name] = self._numbers.for_pair(name)
+        self.job.comms.open(number, ranks, set_numbers.tag_of_pairs(group), group)
+        return number
+
+    def comm(self, number: int, ranks: Ranks, seconds: float) -> Communicator:
+        channel = self.job.comms.channel_of(number)
         channel.limit_waits(seconds)
         return Communicator(ranks, ranks.index(self.job.placement.rank), channel)
 
+    def release(self, group: int) -> None:
+        """Waits until all of its ranks have called this, or the job has ended."""
+        with contextlib.suppress(HorovodInternalError):  # the ranks at work report it
+            self.job.comms.release(group)
+            for name, number in self._names.pop(group).items():
+                self._numbers.free(name, number)
+
+    def say_farewell(self) -> None:
+        """Waits until all ranks have. A second thread waits for the first."""
+        with self._farewell_lock, contextlib.suppress(HorovodInternalError):
+            if not self._has_said_farewell:
+                self._has_said_farewell = True
+                self.job.engine.say_farewell()
+
     def close(self, lingers: bool = False) -> None:
         """With `lingers` it waits for all ranks: some may be at work in a subgroup."""
-        if self.is_closed or self.job.process_id != os.getpid():
+        if self.job.process_id != os.getpid() or not self._closing.acquire(blocking=False):
             return
-        self.is_closed = True
         # A `finally` may close it on the way out.
         is_failing = crash.has_happened() or isinstance(sys.exc_info()[1], Exception)
         is_interrupted = any(
@@ -90,8 +113,7 @@ class GroupJob:
             if is_failing:
                 self.job.engine.leave_after_exception()
             elif lingers and not (is_interrupted or crash.exits_with_failure):
-                with contextlib.suppress(HorovodInternalError):  # the ranks at work report it
-                    self.job.engine.say_farewell()
+                self.say_farewell()
         finally:
             self.job.close()
 

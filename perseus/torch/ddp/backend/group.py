@@ -21,6 +21,7 @@ from perseus.torch.ddp.backend.checks import steps
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
 from perseus.torch.ddp.backend.membership import Membership
+from perseus.torch.ddp.backend.messages import Messages
 from perseus.torch.ddp.backend.monitored import MonitoredBarrier
 from perseus.torch.ddp.backend.work import Pending, Several, Work
 from perseus.torch.ops import handles, rows
@@ -46,7 +47,8 @@ class Group(_Base):  # type: ignore[misc]
         self.membership = Membership(options)
         self.options = distributed.GroupOptions(options, self.set_timeout)
         self._store, self._sequence_number = options.store, 0
-        self._monitored = MonitoredBarrier(self.membership, options.store)
+        self._monitored = MonitoredBarrier(self.membership)
+        self._messages = Messages(self.membership)
         self._comm = self.membership.comm
         self._checks = steps.for_group(self.membership)
         self._in_flight = InFlight()
@@ -60,6 +62,7 @@ class Group(_Base):  # type: ignore[misc]
     def _run(
         self, kind: Kind, starts: Sequence[_Start], outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Work:
+        self.membership.require_alive()
         comm, waits = self._comm, not getattr(opts, "asyncOp", True)
         if timeout := own_timeout(opts):
             comm = self.membership.comm_with(timeout)
@@ -111,6 +114,7 @@ class Group(_Base):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> Work:
+        self.membership.require_alive()
         with handles.refusing(Kind.ALLGATHER, None, self._comm):
             is_mean = operations.is_sparse_mean(op)
         if self._checks:
@@ -221,15 +225,15 @@ class Group(_Base):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of((), tensors))
-        return self._work(self.membership.messages.send(tensors[0], receiver, tag), tensors)
+        return self._work(self._messages.send(tensors[0], receiver, tag), tensors)
 
     def recv(self, tensors: Tensors, sender: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of(tensors, ()))
-        return self._work(self.membership.messages.receive(tensors[0], sender, tag), tensors)
+        return self._work(self._messages.receive(tensors[0], sender, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of(tensors, ()))
-        return self._work(self.membership.messages.receive_from_any(tensors[0], tag), tensors)
+        return self._work(self._messages.receive_from_any(tensors[0], tag), tensors)
 
     def _start_coalescing(self, device: torch.device) -> None:
         self._coalesced = []

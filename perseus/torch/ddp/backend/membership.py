@@ -1,23 +1,24 @@
 """A group's place in a job.
 
-Subgroups are comms in the default group's job. So all of a process's collectives have one order,
-which NCCL needs, and share its threads and connections.
+Subgroups are process sets in the default group's job. So all of a process's collectives have one
+order, which NCCL needs, and share its threads and connections.
 """
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import os
 from datetime import timedelta
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch.distributed as dist
 
+from perseus.errors import BadCallError
 from perseus.runtime import crash
-from perseus.runtime.communicators import Communicator
+from perseus.runtime.communicators import Communicator, Ranks
 from perseus.runtime.summary import FrontEnd
 from perseus.torch.ddp.backend import futures
-from perseus.torch.ddp.backend.messages import Messages
 from perseus.torch.ddp.group_job import GroupJob, call_at_exit, seconds_of
 
 
@@ -27,57 +28,81 @@ class Membership:
         ranks, size = tuple(options.global_ranks_in_group), options.group_size
         self.seconds = seconds_of(options.timeout)
         self.name = options.group_id
-        world: Membership | None = getattr(dist.group.WORLD, "membership", None) if ranks else None
-        self._name_counts: collections.Counter[str] = collections.Counter()
-        self._endings: list[Callable[[], object]] = []
         self.has_ended = False
         self.missed_checks: set[str] = set()  # that have been reported
+        self._is_world = not ranks
+        self._name_counts: collections.Counter[str] = collections.Counter()
+        self._endings: list[Finalize] = []  # of this group's own job; the world has all of them
+        self._pairs: dict[int, Communicator] = {}  # by the other's rank in the group
+        world: Membership | None = getattr(dist.group.WORLD, "membership", None) if ranks else None
         # A communicator's ranks rise.
         if world and list(ranks) == sorted(ranks):
             self.owner: GroupJob = world.owner
             self.name = world._unique(self.name, ranks)
-            self._serial = self.owner.open(f"{self.name} of {ranks}", ranks)
-            self.comm = self.owner.comm(self._serial, ranks, self.seconds)
+            self._number = self.owner.open_group(f"{self.name} of {ranks}", ranks)
+            self.comm = self.owner.comm(self._number, ranks, self.seconds)
         else:
-            entrance = "new_group()" if ranks else "init_process_group()"
             self.owner = GroupJob(
                 options.store,
                 options.group_rank,
                 ranks or range(size),
-                not ranks,
+                self._is_world,
                 self.seconds,
-                entrance,
+                "init_process_group()" if self._is_world else "new_group()",
                 FrontEnd.BACKEND,
             )
-            self._serial, self.comm = 0, self.owner.job.comms.world
+            self._number, self.comm = 0, self.owner.job.comms.world
             crash.watch_exit_codes()
-            ending = call_at_exit(self._end_job)
-            if world or not ranks:
-                (world or self)._endings.append(ending)
-        self.messages = Messages(self.owner, self.comm, self.name, self.seconds)
+            self._endings.append(call_at_exit(self._end_job))
+            if world:
+                world._endings = [x for x in world._endings if x.still_active()] + self._endings
+        self.store = dist.PrefixStore(f"group {self._number}", self.owner.store)
 
-    def _unique(self, name: str, ranks: tuple[int, ...]) -> str:
+    def _unique(self, name: str, ranks: Ranks) -> str:
         """Torch may give a new group the name of one that has been destroyed."""
         key = f"{name} of {ranks}"
         self._name_counts[key] += 1
         return name if self._name_counts[key] == 1 else f"{name}.{self._name_counts[key]}"
 
+    def require_alive(self) -> None:
+        if self.has_ended:
+            raise BadCallError(f"the process group {self.name} has been destroyed")
+
     def comm_with(self, timeout: timedelta) -> Communicator:
         """For an operation that has a timeout of its own."""
-        return self.owner.comm(self._serial, self.comm.ranks, seconds_of(timeout))
+        return self.owner.comm(self._number, self.comm.ranks, seconds_of(timeout))
+
+    def pair_with(self, other: int) -> Communicator:
+        """The set for messages to and from a rank, which lasts as long as the group."""
+        self.require_alive()
+        if other not in self._pairs:
+            pair = tuple(sorted(self.comm.ranks[each] for each in (self.comm.index, other)))
+            number = self.owner.open_pair(self._number, pair)
+            self._pairs[other] = self.owner.comm(number, pair, self.seconds)
+        return self._pairs[other]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.seconds = seconds_of(timeout)
-        self.comm.channel.limit_waits(self.seconds)
-        self.messages.limit_waits(self.seconds)
+        for comm in (self.comm, *list(self._pairs.values())):
+            comm.channel.limit_waits(self.seconds)
 
     def end(self) -> None:
-        """The ranks of a subgroup may meet elsewhere before they destroy it, so its own job, if it
-        has one, is left to the end of the default group or of the process.
+        """The ranks of a subgroup may meet elsewhere before they destroy it, so a thread waits for
+        them. What all have submitted by then still completes.
         """
-        self.has_ended = True
-        while self._endings:
-            self._endings.pop()()
+        had_ended, self.has_ended = self.has_ended, True
+        if self._is_world:
+            while self._endings:
+                self._endings.pop()()
+        elif not had_ended and self.owner.job.process_id == os.getpid():
+            futures.in_background(self._release)
+
+    def _release(self) -> None:
+        if self._number:
+            return self.owner.release(self._number)
+        self.owner.say_farewell()
+        self.owner.close()
+        self._endings.pop().cancel()
 
     def _end_job(self) -> None:
         try:

@@ -16,9 +16,8 @@ import torch
 
 from perseus import _core
 from perseus.errors import HorovodInternalError
-from perseus.runtime.communicators import Communicator
 from perseus.torch.ddp.backend import futures, operations, work
-from perseus.torch.ddp.group_job import GroupJob
+from perseus.torch.ddp.backend.membership import Membership
 from perseus.torch.ops import tensors
 from perseus.torch.ops.handles import Handle
 
@@ -26,23 +25,14 @@ _Line = tuple[int, int, int]  # sender, receiver and tag; ranks are the group's
 
 
 class Messages:
-    def __init__(
-        self, owner: GroupJob, comm: Communicator, group_name: str, seconds: float
-    ) -> None:
-        self._owner, self._comm, self._group_name, self._seconds = owner, comm, group_name, seconds
-        self._channels: dict[int, _core.Channel] = {}
+    def __init__(self, group: Membership) -> None:
+        self._group, self._comm = group, group.comm
         self._counts: collections.Counter[_Line] = collections.Counter()
         self._notices: dict[_Line, _core.Handle] = {}  # of each line's next message
         self._last_deferred: weakref.WeakValueDictionary[int, _Deferred] = (
             weakref.WeakValueDictionary()
         )
         self._lock = threading.Lock()
-
-    def limit_waits(self, seconds: float) -> None:
-        with self._lock:
-            self._seconds = seconds
-            for channel in self._channels.values():
-                channel.limit_waits(seconds)
 
     def send(self, tensor: torch.Tensor, receiver: int, tag: int) -> Handle:
         self._require_other(receiver)
@@ -69,7 +59,7 @@ class Messages:
     def _defer(self, take: Callable[[], Handle | None], tag: int) -> _Deferred:
         """Receives with one tag are matched in the order of the calls."""
         earlier = self._last_deferred.get(tag)
-        deferred = _Deferred(take, earlier.is_matched if earlier else None, self._seconds)
+        deferred = _Deferred(take, earlier.is_matched if earlier else None, self._group.seconds)
         self._last_deferred[tag] = deferred
         return deferred
 
@@ -79,6 +69,7 @@ class Messages:
             raise ValueError(f"rank {rank} cannot send to itself or receive from itself")
 
     def _take_first(self, tensor: torch.Tensor, tag: int) -> Handle | None:
+        self._group.require_alive()
         me = self._comm.index
         with self._lock:
             for line in ((sender, me, tag) for sender in range(self._comm.size) if sender != me):
@@ -87,19 +78,14 @@ class Messages:
         return None
 
     def _channel(self, line: _Line) -> _core.Channel:
-        other = line[0] + line[1] - self._comm.index
-        if other not in self._channels:
-            pair = tuple(sorted(self._comm.ranks[rank] for rank in line[:2]))
-            serial = self._owner.open(f"pair {pair}", pair)
-            self._channels[other] = self._owner.comm(serial, pair, self._seconds).channel
-        return self._channels[other]
+        return self._group.pair_with(line[0] + line[1] - self._comm.index).channel
 
     def _name(self, line: _Line) -> str:
-        shown = self._owner.job.rendezvous.shown
+        shown = self._group.owner.job.rendezvous.shown
         sender, receiver = (shown(self._comm.ranks[rank]) for rank in line[:2])
         return (
             f"message {self._counts[line] + 1} with tag {line[2]} from rank {sender} to rank "
-            f"{receiver} in group {self._group_name}"
+            f"{receiver} in group {self._group.name}"
         )
 
     def _notice(self, line: _Line) -> _core.Handle:

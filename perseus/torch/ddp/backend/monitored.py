@@ -1,6 +1,6 @@
 """`monitored_barrier`: a barrier that names the ranks that are late, and leaves the job running.
 
-Each rank signs in, in the group's store. The first whose wait ends, either way, writes down who is
+Each rank signs in, in the store. The first whose wait ends, either way, writes down who is
 missing, and that holds for all, so a rank that comes late fails too.
 """
 
@@ -12,36 +12,36 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from perseus.errors import HorovodInternalError
+from perseus.errors import HorovodInternalError, MismatchError
 from perseus.torch.ddp.backend.membership import Membership
 
 _LONGEST_WAIT_SECONDS = 1e9
 
 
 class MonitoredBarrier:
-    def __init__(self, membership: Membership, store: dist.Store) -> None:
+    def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._store = dist.PrefixStore(f"monitored barrier/{membership.name}", store)
+        self._store = dist.PrefixStore("monitored barrier", membership.store)
         self._count = 0
 
     def wait(self, seconds: float, names_all: bool) -> None:
-        comm, failure = self._membership.comm_with(timedelta(0)), None
+        self._membership.require_alive()
+        comm, stall = self._membership.comm_with(timedelta(0)), None
         self._count += 1
         self._store.set(f"rank {comm.index}", str(self._count))
         try:
             barrier = comm.channel.barrier(f"monitored barrier {self._count}", False)
             is_full = barrier.wait(seconds=min(seconds, _LONGEST_WAIT_SECONDS))
-        except HorovodInternalError as error:
-            is_full, failure = False, error
-        try:
-            missing = self._agree_on([] if is_full else self._find_missing(comm.size))
-        except RuntimeError as error:  # the store has gone with the rank that kept it
-            raise (failure or error) from None
-        if missing:
-            message = self._describe(missing, names_all, seconds, failure)
-            raise (HorovodInternalError if failure else RuntimeError)(message) from failure
-        if failure:
-            raise failure
+        except MismatchError as error:  # the others have long been waiting for something else
+            is_full, stall = False, error
+        except HorovodInternalError as error:  # the job is over, and perhaps its store
+            if error.failure is None or error.failure.rank is None:
+                raise
+            text = f"Rank {error.failure.rank} failed to pass monitoredBarrier: {error}"
+            raise type(error)(text, failure=error.failure) from None
+        if missing := self._agree_on([] if is_full else self._find_missing(comm.size)):
+            when = "within GLOO_TIMEOUT_SECONDS" if stall else f"in {seconds:g} s"
+            raise RuntimeError(self._describe(missing, names_all, when)) from stall
         self._tidy_up(comm.index)
 
     def _find_missing(self, size: int) -> list[int]:
@@ -57,19 +57,16 @@ class MonitoredBarrier:
             with contextlib.suppress(RuntimeError):  # not every store can
                 self._store.delete_key(f"missing {self._count - 1}")
 
-    def _describe(
-        self, missing: list[int], names_all: bool, seconds: float, failure: Exception | None
-    ) -> str:
+    def _describe(self, missing: list[int], names_all: bool, when: str) -> str:
         """With the phrases of Gloo's errors, which programs look for."""
         comm, shown = self._membership.comm, self._membership.owner.job.rendezvous.shown
         first, own, *late = (shown(comm.ranks[rank]) for rank in (0, comm.index, *missing))
         who = f"Ranks {', '.join(map(str, late))}" if names_all else f"Rank {late[0]}"
-        text = f"{who} failed to pass monitoredBarrier"
-        text += f": {failure}" if failure else f" in {seconds:g} s"
+        text = f"{who} failed to pass monitoredBarrier {when}"
         if comm.index in missing:
             return f"{text}. Rank {own} came after the others had given up"
         if comm.index == 0:
-            return text if failure else f"{text}. Rank {own} timed out in monitoredBarrier"
+            return f"{text}. Rank {own} timed out in monitoredBarrier"
         return (
             f"{text}. Rank {own} successfully reached monitoredBarrier, but received errors while "
             f"waiting for send/recv from rank {first}"
