@@ -159,6 +159,20 @@ def test_gather_single(job):
         dist.group.WORLD.gather_single(own.new_zeros(5), own, options).wait()
 
 
+@on_perseus
+def test_a_group_can_be_split(job):
+    rank, world = dist.get_rank(), dist.group.WORLD
+    for ranks in ([0, 2], [0, 2], [2, 0]):
+        part = world.split_group(ranks)
+        assert (part is None) == (rank == 1)
+        if rank != 1:
+            part.allgather(found := [torch.zeros(1), torch.zeros(1)], torch.ones(1) * rank).wait()
+            assert torch.cat(found).tolist() == ranks and ranks[part.rank()] == rank
+            part.shutdown()
+    with raises(ValueError, "no rank 3"):
+        world.split_group([0, 3])
+
+
 def functional_collectives():
     ops, rank, found = torch.ops._c10d_functional, dist.get_rank(), []
     own = torch.arange(3.0) + rank
@@ -176,6 +190,10 @@ def functional_collectives():
             sent = ops.isend(own, (rank + 1) % 3, 0, name)
             found.append(ops.wait_tensor(ops.irecv(torch.zeros(3), (rank - 1) % 3, 0, name)))
             ops.wait_tensor(sent)
+        if hasattr(ops, "batch_p2p_ops"):
+            peers, tensors = [(rank + 1) % 3, (rank - 1) % 3], [own, torch.zeros(3)]
+            batch = ops.batch_p2p_ops(["isend", "irecv"], peers, [0, 0], tensors, name)
+            found += map(ops.wait_tensor, batch)
     dist.barrier()
     return found
 

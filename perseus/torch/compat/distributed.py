@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -79,26 +80,33 @@ def _wrap_in_place(function: Any, wrapper: Callable[..., Any]) -> None:
     function.__kwdefaults__ = {"_wrapper": functools.partial(wrapper, original)}
 
 
-def wrap_all_gather_out(gather: Callable[[Any, torch.Tensor, torch.Tensor], Any]) -> object:
-    """The functional collective `all_gather_into_tensor_out` calls a method that a Python group
-    cannot override. `gather(group, output, input)` returns a Work, or None to leave it to torch.
+def replace_functional(serves: Callable[[Any], bool], **kernels: Callable[..., Any]) -> object:
+    """For functional collectives that call methods which a Python group cannot override. If it
+    `serves` the group, a kernel gets that in place of its name, which is the last argument.
     This holds for as long as the result is kept.
     """
     internals: Any = torch._C._distributed_c10d
-    op = torch.ops._c10d_functional.all_gather_into_tensor_out.default
+    ops, library = torch.ops._c10d_functional, torch.library.Library("_c10d_functional", "IMPL")
 
-    def kernel(tensor: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:
-        found = internals._resolve_process_group(group) if isinstance(group, str) else group
-        if (work := gather(found, out, tensor)) is None:
-            key = torch._C.DispatchKey.CompositeExplicitAutograd
-            return op._op_dk(key, tensor, size, group, out=out)
-        internals._register_work(out, work)
-        return out
+    def choose(name: str, *args: Any, **kwargs: Any) -> Any:
+        given = args[-1]
+        group = internals._resolve_process_group(given) if isinstance(given, str) else given
+        if serves(group):
+            return kernels[name](*args[:-1], group, **kwargs)
+        key = torch._C.DispatchKey.CompositeExplicitAutograd
+        return getattr(ops, name).default._op_dk(key, *args, **kwargs)
 
-    library = torch.library.Library("_c10d_functional", "IMPL")
-    for device in ("CPU", "CUDA"):
-        library.impl(op, kernel, device)
+    for name, device in itertools.product(kernels, ("CPU", "CUDA")):
+        if hasattr(ops, name):
+            library.impl(name, functools.partial(choose, name), device)
     return library
+
+
+def awaited_with(tensor: torch.Tensor, work: Any) -> torch.Tensor:
+    """Returns the tensor, for which the functional `wait_tensor` then waits for the work."""
+    internals: Any = torch._C._distributed_c10d
+    internals._register_work(tensor, work)
+    return tensor
 
 
 class GroupOptions:

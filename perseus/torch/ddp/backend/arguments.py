@@ -48,3 +48,17 @@ def options_of(*given: Any, **named: Any) -> Any:
 def own_timeout(options: Any) -> timedelta | None:
     timeout: timedelta = options.timeout
     return timeout if timeout > _NO_TIMEOUT else None
+
+
+def of_new_group(
+    name: str, ranks: list[int], index: int, timeout: timedelta, store: dist.Store
+) -> Any:
+    """What torch would pass to the backend's constructor."""
+    return SimpleNamespace(
+        group_id=name,
+        group_rank=index,
+        group_size=len(ranks),
+        global_ranks_in_group=ranks,
+        timeout=timeout,
+        store=dist.PrefixStore("cpu", dist.PrefixStore(name, store)),
+    )

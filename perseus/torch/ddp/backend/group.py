@@ -16,7 +16,14 @@ from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND, futures, operations, redirects
-from perseus.torch.ddp.backend.arguments import all_of, listed, nested, options_of, own_timeout
+from perseus.torch.ddp.backend.arguments import (
+    all_of,
+    listed,
+    nested,
+    of_new_group,
+    options_of,
+    own_timeout,
+)
 from perseus.torch.ddp.backend.checks import steps
 from perseus.torch.ddp.backend.futures import Lineage
 from perseus.torch.ddp.backend.in_flight import InFlight, spans_of
@@ -248,6 +255,33 @@ class Group(_Base):  # type: ignore[misc]
         self.options.timeout = timeout
 
     _set_default_timeout = set_timeout
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> Group | None:
+        """Of these ranks of the group. Torch does not list it, so `shutdown()` destroys it."""
+        if len(set(ranks)) < len(ranks):
+            raise ValueError(f"a rank appears twice in {list(ranks)}")
+        shown = self.membership.owner.job.rendezvous.shown
+        members = [shown(operations.require_member(rank, self._comm)) for rank in ranks]
+        if self._comm.index not in ranks:
+            return None
+        name = group_name or f"{self._group_name}:split:{list(ranks)}"
+        timeout = self.options.timeout if timeout is None else timeout
+        part = Group(
+            of_new_group(name, members, list(ranks).index(self._comm.index), timeout, self._store)
+        )
+        part.setGroupDesc(group_desc or "")
+        return part
+
+    def merge_remote_group(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError(f'the backend "{BACKEND}" cannot merge the groups of two jobs')
 
     def get_group_store(self) -> dist.Store:
         return self._store.underlying_store  # type: ignore[no-any-return]
