@@ -87,6 +87,22 @@ fetch_nvidia_packages() {
     ) 9>.envs/nvidia.lock
 }
 
+# Unpacked and not installed, since Debian would start its daemons on the machine's own network.
+fetch_slurm() {
+    [ ! -d .envs/slurm ] || return 0
+    say "fetching Slurm into .envs/slurm"
+    mkdir -p .envs
+    local folder
+    folder=$(mktemp -d .envs/slurm.XXXX)
+    (
+        cd "$folder"
+        apt-get download -qq -o APT::Sandbox::User=root slurmctld slurmd slurm-client \
+            slurm-wlm-basic-plugins
+        for package in *.deb; do dpkg -x "$package" .; done
+    )
+    mv "$folder" .envs/slurm
+}
+
 # The stand-ins for the CUDA driver and NCCL, as the Python tests load them.
 build_stand_in() {
     ensure_command cmake cmake && ensure_command ninja ninja-build && fetch_nvidia_packages || return
