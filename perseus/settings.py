@@ -224,6 +224,8 @@ RENDEZVOUS_VARIABLE = "PERSEUS_RENDEZVOUS_DIR"
 AGENT_VARIABLE = "PERSEUS_AGENT_DIR"
 # Under which number it has launched a worker of an elastic job.
 WORKER_VARIABLE = "PERSEUS_WORKER"
+# Where Horovod's own launcher has its ranks meet.
+HOROVOD_SERVER_VARIABLE = "HOROVOD_GLOO_RENDEZVOUS_ADDR"
 # Not a field of Settings, which are printed.
 SECRET_VARIABLE = "PERSEUS_JOB_SECRET"
 
@@ -264,12 +266,21 @@ def read_or_none(environment: Mapping[str, str], name: str) -> Any:
         return None
 
 
+def inherited_interfaces(environment: Mapping[str, str]) -> tuple[str, str]:
+    """Gloo's own variable and its text, or else the one that Horovod's launcher sets."""
+    is_horovods = HOROVOD_SERVER_VARIABLE in environment and not environment.get(
+        "GLOO_SOCKET_IFNAME"
+    )
+    variable = "HOROVOD_GLOO_IFACE" if is_horovods else "GLOO_SOCKET_IFNAME"
+    return variable, environment.get(variable, "")
+
+
 def read(environment: Mapping[str, str]) -> Settings:
     """Raises SettingsError for a bad value."""
     sources = {name: _source(environment, name) for name in FIELDS}
     values = {name: read_one(environment, name) for name in FIELDS}
     if not values["interfaces"]:
-        inherited = environment.get("GLOO_SOCKET_IFNAME", "")
+        inherited = inherited_interfaces(environment)[1]
         values["interfaces"] = tuple(inherited.replace(",", " ").split())
     found = Settings(
         **values,
@@ -329,6 +340,10 @@ def launchers_seconds(environment: Mapping[str, str], variable: str) -> float | 
 _HOROVOD_JOB_VARIABLES = {
     f"HOROVOD_{scope}{what}" for scope in ("", "LOCAL_", "CROSS_") for what in ("RANK", "SIZE")
 } | {"HOROVOD_HOSTNAME", "HOROVOD_START_TIMEOUT", "HOROVOD_ELASTIC", "HOROVOD_ELASTIC_TIMEOUT"}
+_OF_HOROVODRUN = (
+    *(HOROVOD_SERVER_VARIABLE, "HOROVOD_GLOO_RENDEZVOUS_PORT", "HOROVOD_GLOO_IFACE"),
+    *("HOROVOD_CONTROLLER", "HOROVOD_CPU_OPERATIONS"),
+)
 
 
 def unknown_names(environment: Mapping[str, str]) -> list[str]:
@@ -336,6 +351,8 @@ def unknown_names(environment: Mapping[str, str]) -> list[str]:
     known = {RENDEZVOUS_VARIABLE, AGENT_VARIABLE, SECRET_VARIABLE, WORKER_VARIABLE}
     known.update(map(variable_of, FIELDS), _HOROVOD_JOB_VARIABLES)
     known.update(IDLE_VARIABLES, *_SYNONYMS.values())
+    if HOROVOD_SERVER_VARIABLE in environment:
+        known.update(_OF_HOROVODRUN)
     return sorted(
         name
         for name, text in environment.items()

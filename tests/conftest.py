@@ -12,6 +12,7 @@ from support import gpu, launchers, warm
 from support.groups import HAS_BACKEND
 from support.hosts import Network
 from support.jobs import CONFORMANCE, MPI_RANKS, TRANSPORTS, Pools
+from support.slurm import Slurm
 from support.ssh import Cluster
 
 # A shell ignores SIGINT for a command in the background, and every rank would inherit that.
@@ -24,7 +25,7 @@ if _IS_GPU_CHECK:
 
 # What can differ with the versions of Python, torch and MPI: the API, the adapters and start-up.
 _FOR_THE_OLDEST = re.compile(
-    r"test_(against_horovod|alias|launcher_\w+|optimizer_interface|over_ssh|run_function|slurm)\.py"
+    r"test_(against_horovod|alias|host_keys|launcher_\w+|mpi_dialects|optimizer_interface|over_ssh|run_function|slurm)\.py"
     r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
     r"|test_accumulation\.py|test_a_wheel|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
@@ -93,6 +94,12 @@ def get_network():
 def cluster(get_network):
     with Cluster(get_network()) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def slurm(get_network):
+    with Slurm(get_network()) as slurm:
+        yield slurm
 
 
 @pytest.fixture(scope="session")

@@ -236,6 +236,28 @@ def test_a_rank_that_fails_does_not_wait_for_the_others():
     job.stop()
 
 
+def test_an_exit_that_was_caught_is_no_failure():
+    """Each of the last ranks catches it in its own way, and must then wait for the first two."""
+    program = """
+        import threading
+        dist.init_process_group("perseus")
+        pair = dist.new_group([0, 1])
+        if rank == 2:
+            thread = threading.Thread(target=sys.exit, args=[2])
+            thread.start()
+            thread.join()
+        try:
+            rank < 2 or sys.exit(2)
+        except SystemExit as error:
+            kept = error if rank == 3 else None
+        dist.barrier()
+        if rank < 2:
+            time.sleep(1)
+            dist.all_reduce(torch.ones(1), group=pair)
+    """
+    start(4, program).succeed()
+
+
 def test_ctrl_c_ends_a_rank_that_waits_on_the_backend():
     program = """
         dist.init_process_group("perseus")

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import perseus
@@ -44,6 +46,23 @@ def test_imports_point_down_the_layers():
         if None not in (layer(module), layer(target)) and layer(target) > layer(module)
     ]
     assert upward == [("perseus.torch.optim", "perseus.torch.horovod.sharded")]
+
+
+def test_the_runtime_stands_on_the_rendezvous_and_that_on_the_transport():
+    order = ["transport", "rendezvous", "runtime", "launch", "torch"]
+
+    def layer(module):
+        name = f"{module}.".split(".")[1]
+        return order.index(name) if name in order else -1
+
+    lower = [module for module in TREES if 0 <= layer(module) <= order.index("runtime")]
+    assert not [(x, target) for x in lower for target in imports_of(x) if layer(target) > layer(x)]
+
+
+def test_the_runtime_imports_no_torch():
+    modules = ", ".join(each for each in TREES if each.startswith("perseus.runtime."))
+    script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
 
 
 def private_names_used(tree):

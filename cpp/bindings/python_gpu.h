@@ -16,8 +16,8 @@ inline std::optional<GpuPlace> gpu_of(Place place) {
   return GpuPlace{place->first, std::move(place->second)};
 }
 
-// Options whose callbacks are the methods of `setup`, a perseus.runtime.gpu.GpuSetup. It is borrowed,
-// as options are copied and destroyed without the GIL.
+// Options whose callbacks are the methods of `setup`, a perseus.runtime.gpu.GpuSetup. It is
+// borrowed, as options are copied and destroyed without the GIL.
 GpuOptions gpu_options_from(pybind11::handle setup);
 
 void define_gpu(pybind11::module_& module);

@@ -61,7 +61,8 @@ class FixedSupervisor(Supervisor):
         if self._is_cut_short():
             return
         by_rank = [self._agent_of(rank) for rank in range(self._plan.size)]
-        variables = places.of_ranks(by_rank)
+        pairs = zip(places.of_ranks(by_rank), places.for_torch(by_rank, self._plan))
+        variables = [horovods | torchs for horovods, torchs in pairs]
         for agent in self._agents:
             threads = places.threads_of(agent, by_rank, self._plan)
             self._order_start(agent, {rank: variables[rank] | threads for rank in agent.ranks})

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from perseus.launch.agents import AgentHandle
 from perseus.launch.plan import LaunchPlan
-from perseus.transport.placement import Placement
+from perseus.transport import interfaces, resources
+from perseus.transport.placement import Placement, machine_id
 
 
 def threads_of(
@@ -17,17 +18,18 @@ def threads_of(
     if plan.environment().get("OMP_NUM_THREADS", "").strip():
         return {}
     neighbours = [each for each in by_rank if each.hello.get("machine") == agent.hello["machine"]]
-    cores = {core for each in neighbours for core in each.hello["cores"]}
-    share = min(len(cores), agent.hello["quota"]) / max(len(neighbours), 1)
+    share = resources.cores_among(each.hello for each in neighbours) / max(len(neighbours), 1)
     return {"OMP_NUM_THREADS": str(max(1, min(math.floor(share), len(agent.hello["cores"]))))}
 
 
-def of_ranks(by_rank: Sequence[AgentHandle]) -> list[dict[str, str]]:
-    first_on: dict[tuple[str | None, str], int] = {}
-    leaders = tuple(
-        first_on.setdefault((None if each.given_name else each.hello["machine"], each.name), rank)
-        for rank, each in enumerate(by_rank)
+def _leaders(by_rank: Sequence[AgentHandle]) -> tuple[int, ...]:
+    return Placement.leaders_of(
+        (None if each.given_name else each.hello["machine"], each.name) for each in by_rank
     )
+
+
+def of_ranks(by_rank: Sequence[AgentHandle]) -> list[dict[str, str]]:
+    leaders = _leaders(by_rank)
     variables = []
     for rank, agent in enumerate(by_rank):
         place = Placement(rank, leaders)
@@ -42,3 +44,36 @@ def of_ranks(by_rank: Sequence[AgentHandle]) -> list[dict[str, str]]:
         }
         variables.append({f"HOROVOD_{name}": str(value) for name, value in numbers.items()})
     return variables
+
+
+def for_torch(by_rank: Sequence[AgentHandle], plan: LaunchPlan) -> list[dict[str, str]]:
+    """What torchrun would set, so that a script for DDP needs no change."""
+    given = {name: text for name, text in plan.environment().items() if text.strip()}
+    # Beside RANK, the first two describe a job that the launcher itself runs in.
+    names = ("MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")[2 * ("RANK" in given) :]
+    chosen = {name: given[name] for name in names if name in given}
+    networks = _networks(by_rank)
+    master = networks[by_rank[0].hello["machine"]][0] or by_rank[0].name
+    leaders = _leaders(by_rank)
+    return [
+        Placement(rank, leaders).for_torch(master, by_rank[0].hello["port"])
+        | networks[agent.hello["machine"]][1]
+        | chosen
+        for rank, agent in enumerate(by_rank)
+    ]
+
+
+def _networks(by_rank: Sequence[AgentHandle]) -> dict[str, tuple[str, dict[str, str]]]:
+    """By machine, the address at which the others reach it, and what Gloo needs to use that.
+
+    A host's name will not do, as it may be known to ssh alone.
+    """
+    agents = {each.hello["machine"]: each for each in by_rank}
+    if len(agents) == 1:
+        return dict.fromkeys(agents, ("127.0.0.1", {}))
+    networks = {key: (x.hello["address"], x.hello["for_gloo"]) for key, x in agents.items()}
+    if agents.pop(machine_id(), None):  # which no link to the launcher leaves
+        other = next(iter(agents.values()))
+        own = interfaces.address_towards(other.hello["address"] or other.name) or ""
+        networks[machine_id()] = own, interfaces.for_gloo(own)
+    return networks

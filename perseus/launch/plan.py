@@ -19,6 +19,8 @@ _CONNECT_SECONDS = 10
 # These would make the ranks look for the job that the launcher itself runs in.
 _OF_AN_OUTER_JOB = (
     "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    settings.HOROVOD_SERVER_VARIABLE,
     settings.RENDEZVOUS_VARIABLE,
     settings.AGENT_VARIABLE,
     settings.SECRET_VARIABLE,

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import functools
 import json
 import socket
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from perseus.errors import SettingsError, StartError
+from perseus.failure import Failure, FailureKind
+from perseus.transport import resources
 from perseus.transport.base import Route, Transport
 from perseus.transport.placement import host_label, list_ranks
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
 
 # Ranks may reach init() far apart, say when one of them downloads a data set first.
 START_TIMEOUT_SECONDS = 1800.0
 # Once all are in it, only a connection's own timeout, 120 s at most, holds a live rank up.
 _STEP_TIMEOUT_SECONDS = 150.0
+SECONDS_BEFORE_A_NOTICE = 30.0
+# For what a step opens in passing, such as a module's file.
+SPARE_DESCRIPTORS = 2
 
 
 def place_among(ranks: Sequence[int], rank: int, size: int) -> int:
@@ -41,6 +52,7 @@ class Rendezvous(abc.ABC):
     start_seconds = START_TIMEOUT_SECONDS
     entrance = "init()"  # what a program calls to come here
     is_elastic = False  # some ranks may have been in earlier jobs, and others not
+    size_unknown_to_mpi = 1  # what a program that also uses mpi4py would expect of its world
     rounds = 0
 
     def shown(self, rank: int) -> int:
@@ -53,7 +65,13 @@ class Rendezvous(abc.ABC):
     def gave_up_on(self, ranks: Sequence[int]) -> StartError:
         what = "did not call" if self.rounds == 1 else "stopped answering inside"
         who = list_ranks(map(self.shown, ranks)) if ranks else "some rank"
-        return StartError(f"{who} {what} {self.entrance}; gave up after {self.patience:g} s")
+        text = f"{who} {what} {self.entrance}; gave up after {self.patience:g} s"
+        culprit = self.shown(ranks[0]) if len(ranks) == 1 else None
+        return StartError(text, Failure(FailureKind.STALLED, culprit, "", text))
+
+    def say_who_is_awaited(self, ranks: Sequence[int]) -> None:
+        who = list_ranks(map(self.shown, ranks))
+        print(f"perseus: {self.entrance} is waiting for {who}", file=sys.stderr)
 
     @property
     def host_label(self) -> str:
@@ -63,9 +81,9 @@ class Rendezvous(abc.ABC):
     def allgather(self, message: bytes) -> list[bytes]:
         """Every rank's message, by rank."""
 
-    @abc.abstractmethod
     def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
         """One transport over all ranks for each route. All ranks call this together."""
+        return []
 
     def ranks_of(self, communicator: Any) -> list[int]:
         """Which ranks of the job an mpi4py communicator has."""
@@ -76,23 +94,78 @@ class Rendezvous(abc.ABC):
 
     def everyone(self, step: Callable[[], Any]) -> list[Any]:
         """Runs `step` and returns every rank's result. If it fails on any rank, all ranks raise."""
-        cause = None
         try:
-            outcome = {"result": step()}
+            result = step()
         except Exception as error:
-            cause = error
-            outcome = {
-                "error": f"rank {self.shown(self.rank)} on host {self.host_label}: {error}",
+            report = {
+                "error": resources.explain(error),
+                "host": self.host_label,
                 "is_setting": isinstance(error, SettingsError),
+                "is_consequence": _is_consequence(error),
             }
+            raise self._first_failure(self._exchange(report)) from error
+        reports = self._exchange({"result": result})
+        if any("error" in each for each in reports):
+            raise self._first_failure(reports)
+        return [each["result"] for each in reports]
+
+    def _exchange(self, report: dict[str, Any]) -> list[dict[str, Any]]:
         self.rounds += 1
-        outcomes = [json.loads(each) for each in self.allgather(json.dumps(outcome).encode())]
-        failures = [each for each in outcomes if "error" in each]
-        if failures:
-            # A rank that merely gave up waiting for another comes last.
-            first = min(failures, key=lambda each: "timed out" in each["error"])
-            raise (SettingsError if first["is_setting"] else StartError)(first["error"]) from cause
-        return [each["result"] for each in outcomes]
+        return [json.loads(each) for each in self.allgather(json.dumps(report).encode())]
+
+    def _first_failure(self, reports: list[dict[str, Any]]) -> Exception:
+        failed = [(rank, each) for rank, each in enumerate(reports) if "error" in each]
+        rank, first = min(failed, key=lambda pair: pair[1]["is_consequence"])
+        error = failure_of(self.shown(rank), first["host"], first["error"])
+        return SettingsError(str(error)) if first["is_setting"] else error
+
+
+def failure_of(rank: int, host: str, cause: str) -> StartError:
+    text = f"rank {rank} on host {host}: {cause}"
+    return StartError(text, Failure(FailureKind.FAILED, rank, host, text))
+
+
+def _is_consequence(error: Exception) -> bool:
+    """Whether the rank has merely missed another, which may know why."""
+    failure = getattr(error, "failure", None)
+    if failure:
+        return failure.kind is not FailureKind.FAILED
+    return isinstance(error, (ConnectionError, TimeoutError, socket.timeout))
+
+
+class GlooRendezvous(Rendezvous):
+    """Of a job that MPI did not start."""
+
+    transport_name = "Gloo"
+
+    @abc.abstractmethod
+    def _address_store(self, name: str) -> dist.Store:
+        """An empty one, which all ranks get by the same name."""
+
+    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
+        """Gloo waits minutes for a rank that has failed, so all that can fail comes first."""
+        lanes: list[Any] = []
+
+        def prepare() -> None:
+            from perseus.transport.gloo import DEVICE_DESCRIPTORS, GlooTransport
+
+            links = sum(len(route.interfaces) for route in routes)
+            resources.require_descriptors(
+                links * (self.size - 1 + DEVICE_DESCRIPTORS) + SPARE_DESCRIPTORS
+            )
+            for route in routes:
+                lanes.append(GlooTransport(self.rank, self.size, route, capacity))
+                on_failure.callback(lanes[-1].close)
+
+        def connect(lane: int) -> None:
+            lanes[lane].connect(self._address_store(f"lane/{lane}"))
+
+        with contextlib.ExitStack() as on_failure:
+            self.everyone(prepare)
+            for lane in range(len(routes)):
+                self.everyone(functools.partial(connect, lane))
+            on_failure.pop_all()
+        return lanes
 
 
 class Alone(Rendezvous):
@@ -104,6 +177,3 @@ class Alone(Rendezvous):
 
     def allgather(self, message: bytes) -> list[bytes]:
         return [message]
-
-    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
-        return []

@@ -6,10 +6,10 @@ import contextlib
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from perseus import clock
 from perseus.errors import StartError
 from perseus.failure import Failure, FailureKind
 from perseus.transport import handshake
@@ -41,14 +41,15 @@ class Client:
 
     @classmethod
     def of_agent(cls, directory: Path, seconds: float = handshake.TIMEOUT_SECONDS) -> Client:
-        connection = socket.socket(socket.AF_UNIX)
         try:
-            connection.settimeout(seconds)
-            with socket_path(directory) as path:
-                connection.connect(path)
-            handshake.greet(connection, (directory / SECRET_FILE).read_bytes(), 0)
+            with contextlib.ExitStack() as on_failure:
+                connection = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+                connection.settimeout(seconds)
+                with socket_path(directory) as path:
+                    connection.connect(path)
+                handshake.greet(connection, (directory / SECRET_FILE).read_bytes(), 0)
+                on_failure.pop_all()
         except OSError as error:
-            connection.close()
             raise StartError(f"cannot reach perseusrun through {directory}: {error}") from error
         return cls(connection, "perseusrun")
 
@@ -62,28 +63,29 @@ class Client:
 
     def ask(self, request: Header, body: bytes, seconds: float) -> tuple[Header, bytes]:
         """Raises TimeoutError, or StartError if the key-value store is gone."""
-        deadline = time.monotonic() + seconds
         with self._lock:
             self._requests += 1
             try:
                 self._connection.settimeout(seconds)
                 self._connection.sendall(encode({**request, "id": self._requests}, body))
-                return self._await_answer(deadline)
+                return self._await_answer(seconds)
             except socket.timeout:
                 raise TimeoutError(f"timed out waiting for {self._keeper}") from None
             except OSError as error:
                 raise StartError(f"lost contact with {self._keeper}: {error}") from error
 
-    def _await_answer(self, deadline: float) -> tuple[Header, bytes]:
-        while True:
+    def _await_answer(self, seconds: float) -> tuple[Header, bytes]:
+        for step in clock.steps(seconds):
+            self._connection.settimeout(max(step, 0.001))
+            with contextlib.suppress(socket.timeout):
+                data = self._connection.recv(READ_BYTES)
+                if not data:
+                    raise ConnectionError("it closed the connection")
+                self._parser.feed(data)
             while message := self._parser.next():
                 if message[0].get("id") == self._requests:  # others were given up on
                     return message
-            self._connection.settimeout(max(deadline - time.monotonic(), 0.001))
-            data = self._connection.recv(READ_BYTES)
-            if not data:
-                raise ConnectionError("it closed the connection")
-            self._parser.feed(data)
+        raise socket.timeout
 
 
 class Scope:
@@ -103,12 +105,11 @@ class Scope:
         return int(self._client.ask(request, value, seconds)[0]["count"])
 
     def wait(self, until: Callable[[], bool], seconds: float, count: int = 0) -> None:
-        """`count` is a hint: the condition cannot hold with fewer entries."""
-        deadline = time.monotonic() + seconds
+        """`count` is a hint: the condition needs so many entries. News renews `seconds`."""
         while not until():
             gone = [rank for rank in self._client.exited if rank in self._writers]
             wanted = 0 if gone else max(count, self._read + 1)
-            has_all = self.read(wanted, max(deadline - time.monotonic(), 0.001))
+            has_all = self.read(wanted, seconds)
             if gone and has_all and not until():
                 host = self._client.exited[gone[0]]
                 where = f", on host {host}" if host else ""

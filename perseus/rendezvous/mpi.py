@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import os
 import threading
 from typing import Any
 
@@ -14,6 +15,7 @@ from mpi4py import MPI
 from perseus import _core
 from perseus.errors import StartError
 from perseus.rendezvous.base import Rendezvous, place_among
+from perseus.rendezvous.detection import Launch
 from perseus.transport.base import Route, Transport
 from perseus.transport.mpi import MpiTransport, make_progress, poll
 
@@ -25,24 +27,38 @@ def _finalize() -> None:
         MPI.Finalize()
 
 
+def start(has_threads: bool) -> None:
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE if has_threads else MPI.THREAD_SERIALIZED)
+        atexit.register(_finalize)
+    # A forked child shares this rank's connections, and its exit handlers would end them.
+    _core.hide_mpi_from_children(MPI.__file__)
+
+
+def is_meant_to_be_alone(among: Any) -> bool:
+    return isinstance(among, MPI.Comm) and among == MPI.COMM_SELF
+
+
+def mismatch(launch: Launch) -> str | None:
+    """A library that does not understand the launcher starts a world of one in each process."""
+    size = MPI.COMM_WORLD.Get_size()
+    fewest = max(launch.rank + 1, int(os.environ.get("MPI_LOCALNRANKS") or 1))
+    if size == launch.size if launch.size else size >= fewest:
+        return None
+    library = MPI.Get_library_version().split(",")[0].splitlines()[0].expandtabs(1)
+    return (
+        f"the launcher started {launch.size or f'at least {fewest}'} ranks, but MPI counts {size}: "
+        f"mpi4py uses another MPI ({library}) than the launcher does. Start the job with that "
+        "MPI's mpirun, or with perseusrun"
+    )
+
+
 class MpiRendezvous(Rendezvous):
     transport_name = "MPI"
 
-    def __init__(self, launched_size: int | None, among: Any, has_threads: bool) -> None:
+    def __init__(self, among: Any) -> None:
         """`among` is a communicator, ranks of the world, or None for all of them."""
-        if not MPI.Is_initialized():
-            MPI.Init_thread(MPI.THREAD_MULTIPLE if has_threads else MPI.THREAD_SERIALIZED)
-            atexit.register(_finalize)
-        # A forked child shares this rank's connections, and its exit handlers would end them.
-        _core.hide_mpi_from_children(MPI.__file__)
         world = MPI.COMM_WORLD
-        if launched_size not in (None, world.Get_size()):
-            library = MPI.Get_library_version().split(",")[0].splitlines()[0].expandtabs(1)
-            raise StartError(
-                f"the launcher started {launched_size} ranks, but MPI counts {world.Get_size()}: "
-                f"mpi4py uses another MPI ({library}) than the launcher does. Start the job with "
-                "that MPI's mpirun, or with perseusrun"
-            )
         if isinstance(among, MPI.Comm):
             if among == MPI.COMM_NULL or among.Is_inter():
                 raise ValueError("comm must be an intracommunicator that this process is in")
@@ -81,6 +97,11 @@ class MpiRendezvous(Rendezvous):
 
     def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
         communicators = [self._duplicate(self._communicator) for _ in routes]
+        transports: list[Transport] = []
+        self.everyone(lambda: transports.extend(self._transports_on(communicators, capacity)))
+        return transports
+
+    def _transports_on(self, communicators: list[MPI.Comm], capacity: int) -> list[MpiTransport]:
         level = MPI.Query_thread()
         if level < MPI.THREAD_SERIALIZED:
             raise StartError(

@@ -2,87 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import json
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 
 from perseus.errors import StartError
-from perseus.rendezvous.base import START_TIMEOUT_SECONDS, Rendezvous, place_among
-from perseus.transport.base import Route, Transport
-from perseus.transport.gloo import GlooTransport
+from perseus.rendezvous.base import START_TIMEOUT_SECONDS, Rendezvous
+from perseus.rendezvous.polling import PollingRendezvous
+from perseus.transport import resources
 
-_LONGEST_PAUSE = 0.05
+_PAUSE = 0.05
+_TIMEOUT = timedelta(seconds=START_TIMEOUT_SECONDS)
+_ABSENT = "absent"
+_DESCRIPTORS_OF_A_SERVER = 12
 
 
-class StoreRendezvous(Rendezvous):
-    transport_name = "Gloo"
+class _Adapter:
+    def __init__(self, store: dist.Store) -> None:
+        self._store = store
 
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        among: Sequence[int] | None,
-    ) -> None:
-        members = among or range(size)
-        self.rank, self.size = place_among(members, rank, size), len(members)
-        if list(members) != list(range(size)):
-            store = dist.PrefixStore(f"among {list(members)}", store)
-        # A store outlives a job: init() may follow shutdown(), and a script may run two programs.
-        generation = store.add(f"starts/{rank}", 1)
-        self._store = dist.PrefixStore(str(generation), store)
+    def put(self, key: str, value: bytes) -> None:
+        with self._reporting_loss():
+            self._store.set(key, value.decode())
 
-    def allgather(self, message: bytes) -> list[bytes]:
-        store, prefix = self._store, f"round/{self.rounds}"
+    def get(self, key: str) -> bytes | None:
+        """A store's own `get` waits. This call answers for a missing key with what it expected."""
+        with self._reporting_loss():
+            value = self._store.compare_set(key, _ABSENT, _ABSENT)
+        return None if value == _ABSENT.encode() else value
+
+    @contextlib.contextmanager
+    def _reporting_loss(self) -> Iterator[None]:
         try:
-            store.set(f"{prefix}/{self.rank}", message.decode())
-            store.add(f"{prefix}/by/{self.rank}", 1)
-            store.add(f"{prefix}/written", 1)
-            if self.rank == 0:
-                self._await_count(prefix, "written", self.size)
-                texts = [store.get(f"{prefix}/{rank}").decode() for rank in range(self.size)]
-                store.set(f"{prefix}/all", json.dumps(texts))
-                store.add(f"{prefix}/combined", 1)
-                # Rank 0 may host the store, and may be about to raise and exit.
-                self._await_count(prefix, "read", self.size - 1)
-            else:
-                self._await_count(prefix, "combined", 1)
-                texts = json.loads(store.get(f"{prefix}/all"))
-                store.add(f"{prefix}/read", 1)
-        except StartError:
-            raise
+            yield
         except RuntimeError as error:
-            raise StartError(f"rank {self.rank} lost the launcher's store: {error}") from error
-        return [text.encode() for text in texts]
+            raise StartError(f"lost the launcher's store: {error}") from error
 
-    def _await_count(self, prefix: str, counter: str, count: int) -> None:
-        """Polls, since the store's own wait does not hear Ctrl-C."""
-        deadline = time.monotonic() + self.patience
-        pause = 0.001
-        while self._store.add(f"{prefix}/{counter}", 0) < count:
-            if time.monotonic() > deadline:
-                came = [self._store.add(f"{prefix}/by/{rank}", 0) for rank in range(self.size)]
-                raise self.gave_up_on([rank for rank in range(self.size) if not came[rank]])
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+
+class StoreRendezvous(PollingRendezvous):
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, among: Sequence[int] | None
+    ) -> None:
+        self._whole = dist.PrefixStore("perseus", store)
+        super().__init__(_Adapter(self._whole), rank, size, among)
 
     def job_store(self) -> dist.Store:
         """A part of the store that no other job has used, or will."""
-        return self._store
+        return dist.PrefixStore(self.prefix, self._whole)
 
-    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
-        return [
-            GlooTransport(
-                dist.PrefixStore(f"lane/{lane}", self._store), self.rank, self.size, route, capacity
-            )
-            for lane, route in enumerate(routes)
-        ]
+    def _address_store(self, name: str) -> dist.Store:
+        return dist.PrefixStore(name, self.job_store())
 
 
 def through_directory(
@@ -104,29 +79,30 @@ def through_master(
     _require_distributed()
     launcher_hosts = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     try:
-        store = _tcp_store(address, port, rank == 0 and not launcher_hosts)
+        store = _tcp_store(address, port, size if rank == 0 and not launcher_hosts else 0)
     except (RuntimeError, OSError) as error:
         raise StartError(
             f"rank {rank} cannot use the store at {address}:{port}: {error}"
         ) from error
-    rendezvous = StoreRendezvous(own_part(store, environment), rank, size, among)
+    rendezvous = StoreRendezvous(store, rank, size, among)
     rendezvous.master_address, rendezvous.store_port = address, port
     rendezvous.takes_port = True
     return rendezvous
 
 
-def own_part(store: dist.Store, environment: Mapping[str, str]) -> dist.Store:
-    """torchrun keeps its store when it restarts the ranks."""
-    return dist.PrefixStore(f"perseus/{environment.get('TORCHELASTIC_RESTART_COUNT', '0')}", store)
-
-
 @functools.cache  # so that a second init() cannot race with the first one's store closing
-def _tcp_store(address: str, port: int, hosts: bool) -> dist.Store:
-    if not hosts:
-        _await_listener(address, port)
-    timeout = timedelta(seconds=START_TIMEOUT_SECONDS)
+def _tcp_store(address: str, port: int, served: int) -> dist.Store:
+    if served:
+        return serve(address, port, served)
+    _await_listener(address, port)
+    return dist.TCPStore(address, port, timeout=_TIMEOUT)
+
+
+def serve(address: str, port: int, ranks: int) -> dist.TCPStore:
+    """torch's server aborts the process, or leaves callers waiting, if it lacks descriptors."""
+    resources.require_descriptors(ranks + _DESCRIPTORS_OF_A_SERVER)
     return dist.TCPStore(
-        address, port, is_master=hosts, timeout=timeout, wait_for_workers=False, multi_tenant=True
+        address, port, is_master=True, timeout=_TIMEOUT, wait_for_workers=False, multi_tenant=True
     )
 
 
@@ -136,10 +112,10 @@ def _await_listener(address: str, port: int) -> None:
     while True:
         try:
             return socket.create_connection((address, port), 5).close()
-        except OSError:
-            if time.monotonic() > deadline:
+        except OSError as error:
+            if resources.is_shortage(error) or time.monotonic() > deadline:
                 raise
-            time.sleep(_LONGEST_PAUSE)
+            time.sleep(_PAUSE)
 
 
 def _require_distributed() -> None:

@@ -23,7 +23,7 @@ class _Job(Protocol):
 
 
 _jobs: weakref.WeakSet[_Job] = weakref.WeakSet()
-exits_with_failure = False
+_has_exited_badly = False
 _listeners: list[Callable[[BaseException], None]] = []
 
 
@@ -35,6 +35,16 @@ def on_crash(listener: Callable[[BaseException], None]) -> None:
     _listeners.append(listener)
 
 
+class _Witness:
+    """Is freed with its SystemExit. If none of the program's code runs then, none has caught it."""
+
+    def __del__(self) -> None:
+        global _has_exited_badly
+        catcher = sys._getframe().f_back
+        if catcher is None or catcher.f_globals.get("__name__") == "multiprocessing.process":
+            _has_exited_badly = True
+
+
 @functools.cache
 def watch_exit_codes() -> None:
     """Python tells its exit handlers of an exception, but not of `sys.exit(1)`."""
@@ -42,11 +52,20 @@ def watch_exit_codes() -> None:
 
     @functools.wraps(exit)
     def noted(status: Any = None, /) -> NoReturn:
-        global exits_with_failure
-        exits_with_failure = bool(status)
-        exit(status)
+        try:
+            exit(status)
+        except SystemExit as error:
+            if error.code:
+                error._witness = _Witness()  # type: ignore[attr-defined]
+            raise
 
     sys.exit = noted
+
+
+def is_exiting_badly() -> bool:
+    """In an exit handler, or in a `finally` on the way out."""
+    error = sys.exc_info()[1]
+    return _has_exited_badly or (isinstance(error, SystemExit) and bool(error.code))
 
 
 def has_happened() -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 from perseus import settings, strategy
 from perseus.errors import HorovodInternalError, SettingsError, StartError
+from perseus.rendezvous import mpi_guard
 from perseus.rendezvous.key_value import KeyValueRendezvous
 from perseus.rendezvous.kv_client import Client
 from perseus.runtime import crash, startup
@@ -109,6 +110,7 @@ class Worker:
             self._error, self.commits, self._is_connecting = "", 0, True
             self._generation = place["generation"]
             os.environ.update(place["variables"])
+            mpi_guard.watch(len(place["members"]))
             try:
                 return self._connect(place["members"])
             except (StartError, SettingsError) as error:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
+import math
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perseus import __version__, _core, settings
 from perseus.errors import StartError
-from perseus.rendezvous import launchers
-from perseus.rendezvous.base import Rendezvous
+from perseus.rendezvous import blame, detection, launchers, mpi_guard
+from perseus.rendezvous.base import SPARE_DESCRIPTORS, Rendezvous, failure_of
 from perseus.runtime import crash, summary, timeline
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.job import Job
 from perseus.runtime.summary import FrontEnd
 from perseus.runtime.timeline import Timeline
-from perseus.transport import between_hosts, interfaces, nccl
+from perseus.transport import between_hosts, interfaces, nccl, resources
 from perseus.transport.base import Route, Transport
 from perseus.transport.inside_host import HostLinks
 from perseus.transport.placement import Placement, machine_id
@@ -30,14 +30,35 @@ _SHORTEST_TIME_SLICE = 100_000  # nanoseconds
 
 def start(environment: Mapping[str, str], among: Any = None) -> Job:
     """All ranks call this. If it fails on one, it raises the same error on all."""
-    return start_at(launchers.meet(environment, among), environment)
+    given = detection.launchers_variables(environment)
+    launch = detection.detect(given)
+    with _naming_shortage(launch.rank):
+        rendezvous = launchers.meet(given, launch, among)
+    if rendezvous.transport_name != "MPI":
+        rendezvous.size_unknown_to_mpi = launch.size or 1
+    return start_at(rendezvous, environment)
 
 
 def start_at(
     rendezvous: Rendezvous, environment: Mapping[str, str], front_end: FrontEnd = FrontEnd.HOROVOD
 ) -> Job:
-    with contextlib.ExitStack() as cleanup:
-        return _Startup(environment, rendezvous, cleanup).run(front_end)
+    try:
+        with _naming_shortage(rendezvous.shown(rendezvous.rank)), contextlib.ExitStack() as cleanup:
+            return _Startup(environment, rendezvous, cleanup).run(front_end)
+    except StartError as error:
+        blame.tell_launcher(rendezvous.rank, rendezvous.size, error.failure)
+        raise
+
+
+@contextlib.contextmanager
+def _naming_shortage(rank: int) -> Iterator[None]:
+    """For a rank that has too little left to tell the others."""
+    try:
+        yield
+    except Exception as error:
+        if getattr(error, "failure", None) or not resources.is_shortage(error):
+            raise
+        raise failure_of(rank, socket.gethostname(), resources.explain(error)) from error
 
 
 def _core_options(given: settings.Settings, cores: int) -> _core.Options:
@@ -65,10 +86,13 @@ class _Startup:
         self._rank = rendezvous.rank
         self._host = HostLinks(self._rank, cleanup)
         self._remote_links: dict[int, socket.socket] = {}
+        self._transports: list[Transport] = []
+        self._address: str | None = None  # by which this host reaches the others
 
     def run(self, front_end: FrontEnd) -> Job:
+        """Whatever can fail on one rank is a step of `everyone`, so that all hear the cause."""
         everyone = self._rendezvous.everyone
-        cards = everyone(self._introduce)
+        self._cards = cards = everyone(self._introduce)
         self._compare(cards)
         self._secret = bytes.fromhex(cards[0]["secret"])
         self._is_on_one_machine = len({card["machine"] for card in cards}) == 1
@@ -87,64 +111,73 @@ class _Startup:
             [cards[ranks[0]]["host"] for ranks in placement.hosts],
         )
         topology.show_as([self._rendezvous.shown(rank) for rank in range(placement.size)])
-        # mpirun may have bound each rank to a core of its own.
-        cores = {core for rank in placement.local_ranks for core in cards[rank]["cores"]}
-        options = _core_options(self._settings, len(cores))
-        transports: list[Transport] = []
-        address = None
-        if len(placement.hosts) > 1:
-            # For the threads that start here: while they wait for a core, the link is idle.
-            _core.set_time_slice(_SHORTEST_TIME_SLICE)
-            self._cleanup.callback(_core.set_time_slice, 0)
-            address = everyone(lambda: self._link_between_hosts(invitation))[placement.leader]
-            names = self._settings.interfaces or (None,)
-            links_each = max(card["interfaces"] for card in cards) or 1
-            route = Route([names[link % len(names)] for link in range(links_each)], address)
-            routes = [route] * self._settings.lanes
-            capacity = _core.transport_bytes(topology, options)
-            everyone(lambda: transports.extend(self._rendezvous.open_transports(routes, capacity)))
-
-        links = [
-            (rank, s.fileno()) for rank, s in {**self._host.links, **self._remote_links}.items()
-        ]
-        without_rdma = {rank: card["host"] for rank, card in enumerate(cards) if not card["rdma"]}
-        gpu = GpuSetup(self._settings, placement, address, without_rdma, front_end)
-        engine = _core.start(
-            topology, options, self._host.memory_fd, self._host.wake_fd, links, transports, gpu
-        )
+        cores = resources.cores_among(cards[rank] for rank in placement.local_ranks)
+        options = _core_options(self._settings, max(math.floor(cores), 1))
+        with contextlib.ExitStack() as self._on_failure:
+            if len(placement.hosts) > 1:
+                self._open_transports(invitation, _core.transport_bytes(topology, options))
+            everyone(lambda: self._start_engine(topology, options, front_end))
+            self._on_failure.pop_all()
+        crash.watch(self._job)
         if self._rank == 0:
-            summary.say(
-                self._settings,
-                summary.of_job(self._settings, placement, self._rendezvous, front_end)
-                + summary.of_idle(self._environment),
-            )
-            summary.say(
-                self._settings, summary.of_settings(self._settings), settings.LogLevel.DEBUG
-            )
-        comms = Communicators(
-            engine, self._rank, placement.size, transports, self._settings.replays
+            self._announce(front_end)
+        return self._job
+
+    def _open_transports(self, invitation: dict[str, Any], capacity: int) -> None:
+        # For the threads that start here: while they wait for a core, the link is idle.
+        _core.set_time_slice(_SHORTEST_TIME_SLICE)
+        self._cleanup.callback(_core.set_time_slice, 0)
+        addresses = self._rendezvous.everyone(lambda: self._link_between_hosts(invitation))
+        self._address = address = addresses[self._placement.leader]
+        names = self._settings.interfaces or (None,)
+        links_each = max(card["interfaces"] for card in self._cards) or 1
+        route = Route([names[link % len(names)] for link in range(links_each)], address)
+        self._transports = self._rendezvous.open_transports(
+            [route] * self._settings.lanes, capacity
         )
-        job = Job(
+        for transport in self._transports:
+            self._on_failure.callback(transport.close)
+
+    def _start_engine(
+        self, topology: _core.Topology, options: _core.Options, front_end: FrontEnd
+    ) -> None:
+        host, placement, transports = self._host, self._placement, self._transports
+        links = [(rank, s.fileno()) for rank, s in {**host.links, **self._remote_links}.items()]
+        labels = [card["host"] for card in self._cards]
+        no_rdma = {rank: labels[rank] for rank, card in enumerate(self._cards) if not card["rdma"]}
+        gpu = GpuSetup(self._settings, placement, self._address, no_rdma, front_end)
+        engine = _core.start(
+            topology, options, host.memory_fd, host.wake_fd, links, transports, gpu
+        )
+        self._on_failure.callback(engine.shutdown)
+        self._on_failure.callback(engine.fail, "the job could not start")
+        self._job = Job(
             self._settings,
             placement,
             engine,
             self._rendezvous,
             transports,
-            comms,
+            Communicators(engine, self._rank, placement.size, transports, self._settings.replays),
             Timeline(engine),
-            [card["host"] for card in cards],
+            labels,
             gpu,
         )
-        crash.watch(job)
         if self._timeline_path:
-            job.timeline.start(self._timeline_path, self._settings.mark_cycles)
-        return job
+            self._job.timeline.start(self._timeline_path, self._settings.mark_cycles)
+
+    def _announce(self, front_end: FrontEnd) -> None:
+        line = summary.of_job(self._settings, self._placement, self._rendezvous, front_end)
+        summary.say(self._settings, line + summary.of_idle(self._environment))
+        summary.say(self._settings, summary.of_settings(self._settings), settings.LogLevel.DEBUG)
 
     def _introduce(self) -> dict[str, Any]:
+        resources.require_descriptors(1 + SPARE_DESCRIPTORS)  # or this host would seem another
+        mpi_guard.watch(self._rendezvous.size_unknown_to_mpi)
         self._settings = settings.read(self._environment)
         self._timeline_path = timeline.path_from(self._settings, self._rank)
         given = "interfaces" in self._settings.given
-        variable = settings.variable_of("interfaces") if given else "GLOO_SOCKET_IFNAME"
+        inherited = settings.inherited_interfaces(self._environment)[0]
+        variable = settings.variable_of("interfaces") if given else inherited
         # A variable that was meant for something else must not stop a job that needs no network.
         self._interface_variable = variable
         if given:
@@ -159,7 +192,7 @@ class _Startup:
             "socket": self._host.listen(),
             "interfaces": len(self._settings.interfaces),
             "rdma": nccl.has_rdma(),
-            "cores": sorted(os.sched_getaffinity(0)),
+            **resources.own_cores(),
             "settings": self._settings.shared_values(),
             "given": self._settings.shared_texts(),
             "unknown": settings.unknown_names(self._environment),
@@ -195,6 +228,8 @@ class _Startup:
         """Rank 0 also opens its port, and returns where the other hosts can call it."""
         self._host.connect(self._placement, self._secret)
         several_hosts = len(self._placement.hosts) > 1
+        if several_hosts and self._rank == self._placement.leader:  # whom the others will wait for
+            resources.require_descriptors(len(self._placement.hosts) if self._rank == 0 else 1)
         chosen = self._chosen_address() if several_hosts else None
         if not several_hosts or (self._is_on_one_machine and not chosen):
             chosen = "127.0.0.1"

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 
 from perseus.errors import SettingsError, StartError
-from perseus.transport import handshake
+from perseus.transport import handshake, resources
 from perseus.transport.placement import Placement
 
 _ATTEMPT_SECONDS = 5.0
@@ -23,7 +23,7 @@ def listen(address: str | None, port: int, must_have_port: bool) -> socket.socke
             (address or "", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
         )
     except OSError as error:
-        if must_have_port:
+        if must_have_port and not resources.is_shortage(error):
             raise SettingsError(
                 f"PERSEUS_MASTER_PORT is {port}, which cannot be used: {error.strerror}. "
                 "Choose another port, or unset the variable"
@@ -31,6 +31,14 @@ def listen(address: str | None, port: int, must_have_port: bool) -> socket.socke
         if error.errno != errno.EADDRINUSE or port == 0:
             raise
     return listen(address, 0, False)
+
+
+def hold_port() -> socket.socket:
+    """Linux gives its port to no connection, and yet lets a server listen there."""
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("", 0))
+    return held
 
 
 def admit_leaders(
@@ -56,6 +64,8 @@ def call(
                 link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 handshake.greet(link, secret, rank)
             except OSError as error:
+                if resources.is_shortage(error):
+                    raise
                 failures.append(f"{address} ({error.strerror or 'no valid answer'})")
             else:
                 attempt.pop_all()

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from perseus.errors import StartError
 from perseus.transport.base import Route, Transfers
 from perseus.transport.waiter import Waiter
 
@@ -27,6 +28,7 @@ _TRANSFER_SECONDS = 1800.0
 _BRANCH_SECONDS = math.inf
 # Gloo's own clock runs on while the job is suspended.
 _GLOO_TIMEOUT = timedelta(days=20)
+DEVICE_DESCRIPTORS = 4  # beside a socket for each peer: a listener, epoll and a pipe
 _UNUSED_TAG = 2**31 - 1
 _SHORTEST_STRIPE = 8 << 10
 
@@ -45,9 +47,9 @@ def _wait_for(transfers: Sequence[dist.Work]) -> None:
 
 
 class GlooTransport:
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, route: Route, capacity: int
-    ) -> None:
+    def __init__(self, rank: int, size: int, route: Route, capacity: int) -> None:
+        if not dist.is_available():
+            raise StartError("this build of torch has no Gloo; start the job with MPI")
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._devices = [
@@ -56,14 +58,22 @@ class GlooTransport:
             else gloo.create_device(hostname=route.address)
             for name in route.interfaces
         ]
-        options._threads = 1  # sends and receives do not use Gloo's worker threads
+        options._threads = 0  # sends and receives use none, and one that cannot start breaks links
         options._timeout = CONNECT_TIMEOUT
         # In a list that the branches share, so that close() takes it from all of them.
-        self._groups = [gloo(store, rank, size, options)]
+        self._groups: list[Any] = []
+        # It holds the devices, and so their threads and ports.
+        self._new_group: Any = lambda store: gloo(store, rank, size, options)
         self._peers = [peer for peer in range(size) if peer != rank]
         self._links = len(route.interfaces)
         self._waiters: list[weakref.ref[Waiter]] = []  # the branches' too
         self._use(0, capacity)
+
+    def connect(self, store: dist.Store) -> None:
+        """All ranks call this together."""
+        self._store = store  # Gloo holds only its C++ half
+        self._groups.append(self._new_group(store))
+        self._new_group = None
 
     def _use(self, tag: int, capacity: int) -> None:
         self._first_tag = tag * self._links  # Gloo takes the device by the tag, in turn
@@ -111,3 +121,4 @@ class GlooTransport:
         for waiter in self._live_waiters():
             waiter.close()
         self._groups.clear()
+        self._new_group = None

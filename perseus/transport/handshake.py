@@ -13,7 +13,6 @@ import socket
 import time
 from collections.abc import Callable, Iterable
 
-from perseus.errors import StartError
 from perseus.transport.loop import Loop
 from perseus.transport.placement import list_ranks
 
@@ -139,5 +138,5 @@ def admit(
     loop = Loop()
     with contextlib.closing(Door(loop, listener, secret, keep, ranks)) as door:
         if not loop.run(lambda: not door.missing, TIMEOUT_SECONDS):
-            raise StartError(f"timed out waiting for {list_ranks(door.missing)} to connect")
+            raise TimeoutError(f"timed out waiting for {list_ranks(door.missing)} to connect")
     return links

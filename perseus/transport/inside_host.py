@@ -13,7 +13,7 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from perseus import _core
-from perseus.transport import handshake
+from perseus.transport import handshake, resources
 from perseus.transport.placement import Placement
 
 
@@ -59,6 +59,7 @@ class HostLinks:
             self._listener.close()
 
     def _lead(self, followers: Sequence[int], secret: bytes) -> None:
+        resources.require_descriptors(len(followers) + 2)
         self.links = handshake.admit(self._listener, secret, followers, self._cleanup)
         self._own(_core.new_memory_fd(), _core.new_wake_fd())
         for link in self.links.values():
@@ -68,6 +69,7 @@ class HostLinks:
         link = self.links[leader]
         link.settimeout(handshake.TIMEOUT_SECONDS)
         handshake.greet(link, secret, self._rank)
+        resources.require_descriptors(2)  # the kernel would drop them in silence
         _, fds, _, _ = socket.recv_fds(link, 1, 2)
         if len(fds) != 2:
             raise ConnectionError(f"rank {leader} did not share its memory")

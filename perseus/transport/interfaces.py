@@ -84,6 +84,17 @@ def name_of(address: str | None) -> str | None:
     return next((name for name, addresses in known if address in addresses), None)
 
 
+def for_gloo(address: str) -> dict[str, str]:
+    """torch's Gloo listens where the host's name leads, which on many hosts is loopback.
+
+    This variable then sends it to the interface with the address that the other hosts reach.
+    """
+    outside = outside_addresses()
+    if address not in outside or set(resolve(socket.gethostname())[:1]).intersection(outside):
+        return {}
+    return {"GLOO_SOCKET_IFNAME": str(name_of(address))}
+
+
 def address_of(interface: str, variable: str) -> str:
     known = addresses_by_interface()
     if interface not in known:

@@ -52,3 +52,11 @@ def _complaint(traceback: str) -> str:
     """The first line of an exception. mpi4py goes on to list every file that it tried."""
     lines = (line for line in traceback.splitlines() if not line.startswith((" ", "Traceback")))
     return next(filter(None, lines), "")
+
+
+def loaded_world_size() -> int | None:
+    """None unless MPI is running in this process."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        return None
+    return int(mpi.Comm.Get_size(mpi.COMM_WORLD))

@@ -7,7 +7,7 @@ import functools
 import itertools
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 
@@ -44,6 +44,12 @@ class Placement:
     rank: int
     leaders: tuple[int, ...]  # by rank, the lowest rank on its host
 
+    @staticmethod
+    def leaders_of(hosts: Iterable[Hashable]) -> tuple[int, ...]:
+        """Of whatever tells the ranks' hosts apart."""
+        first_on: dict[Hashable, int] = {}
+        return tuple(first_on.setdefault(host, rank) for rank, host in enumerate(hosts))
+
     @functools.cached_property
     def hosts(self) -> list[list[int]]:
         """The ranks of each host, beginning with the host of rank 0."""
@@ -72,6 +78,20 @@ class Placement:
     @property
     def local_rank(self) -> int:
         return self.local_ranks.index(self.rank)
+
+    def for_torch(self, master_address: str, master_port: int) -> dict[str, str]:
+        """The variables that torchrun would set."""
+        values = {
+            "RANK": self.rank,
+            "WORLD_SIZE": self.size,
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": len(self.local_ranks),
+            "GROUP_RANK": self.host_of_rank[self.rank],
+            "GROUP_WORLD_SIZE": len(self.hosts),
+            "MASTER_ADDR": master_address,
+            "MASTER_PORT": master_port,
+        }
+        return {name: str(value) for name, value in values.items()}
 
     @functools.cached_property
     def cross_ranks(self) -> list[int]:

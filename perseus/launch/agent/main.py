@@ -24,30 +24,31 @@ from perseus.transport.messages import Link
 _MPI_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
 
 
-def _over_pipes(loop: Loop) -> Link:
+def _over_pipes(loop: Loop) -> tuple[Link, str]:
+    """With this host's address on the link, as in `_over_tcp`."""
     read_fd, write_fd = os.dup(0), os.dup(1)
     os.dup2(2, 1)
     os.write(write_fd, PREAMBLE)
-    return Link(loop, read_fd, write_fd)
+    return Link(loop, read_fd, write_fd), "".join(os.environ.get("SSH_CONNECTION", "").split()[2:3])
 
 
-def _over_tcp(loop: Loop, port: str, *addresses: str) -> Link:
+def _over_tcp(loop: Loop, port: str, *addresses: str) -> tuple[Link, str]:
     rank = next(filter(None, map(os.environ.get, _MPI_RANK_VARIABLES)))
     secret = os.environ.pop(SECRET_VARIABLE).encode()
-    return Link.over(
-        loop, between_hosts.call(addresses, int(port), secret, int(rank), "perseusrun")
-    )
+    connection = between_hosts.call(addresses, int(port), secret, int(rank), "perseusrun")
+    address = between_hosts.own_address(connection)
+    return Link.over(loop, connection), address
 
 
 def _serve(directory: Path, keeper_fd: int) -> None:
     mode, *arguments = sys.argv[1:]
     loop = Loop()
     try:
-        link = _over_pipes(loop) if mode == "pipe" else _over_tcp(loop, *arguments)
+        link, address = _over_pipes(loop) if mode == "pipe" else _over_tcp(loop, *arguments)
     except StartError as error:
         sys.exit(f"perseusrun: on host {os.uname().nodename}: {error}")
     input_fd = int(arguments[0]) if mode == "pipe" and arguments else None
-    Service(loop, link, directory, input_fd).run(keeper_fd)
+    Service(loop, link, directory, input_fd, address).run(keeper_fd)
 
 
 def main() -> None:

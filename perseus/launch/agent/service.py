@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import signal
@@ -14,6 +13,7 @@ from perseus.launch.agent import STOP_SECONDS, addressees, current_folder, famil
 from perseus.launch.agent.ranks import Ranks
 from perseus.launch.agent.relay import Relay
 from perseus.settings import AGENT_VARIABLE, RENDEZVOUS_VARIABLE
+from perseus.transport import between_hosts, interfaces, resources
 from perseus.transport.loop import Loop
 from perseus.transport.messages import Header, Link
 from perseus.transport.placement import machine_id
@@ -30,19 +30,17 @@ _BEAT_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 
 
-def _cpu_quota() -> float:
-    """How many cores' worth of time a container may use."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            texts = (Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, " ".join(texts).split())
-            if quota > 0:
-                return quota / period
-    return math.inf
-
-
 class Service:
-    def __init__(self, loop: Loop, link: Link, directory: Path, input_fd: int | None) -> None:
+    def __init__(
+        self, loop: Loop, link: Link, directory: Path, input_fd: int | None, address: str
+    ) -> None:
+        """`address` is this host's end of the link to the launcher, if that is known."""
+        self._held_port = between_hosts.hold_port()
+        self._for_torch = {
+            "address": address,
+            "port": self._held_port.getsockname()[1],
+            "for_gloo": interfaces.for_gloo(address),
+        }
         self._loop = loop
         self._link = link
         self._directory = directory
@@ -60,8 +58,7 @@ class Service:
     def run(self, keeper_fd: int) -> None:
         self._loop.on_readable(keeper_fd, lambda: self._lose_keeper(keeper_fd))
         hello = {"name": socket.gethostname(), "machine": machine_id(), "version": __version__}
-        cores = {"cores": sorted(os.sched_getaffinity(0)), "quota": _cpu_quota()}
-        self._link.send({"kind": "hello", **hello, **cores})
+        self._link.send({"kind": "hello", **hello, **resources.own_cores(), **self._for_torch})
         self._beat()
         numbers = (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         with self._loop.on_signals(numbers, self._on_signal):

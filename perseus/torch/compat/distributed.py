@@ -6,9 +6,11 @@ import contextlib
 import functools
 import inspect
 import itertools
+import sys
 import types
+import urllib.parse
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -124,6 +126,22 @@ class GroupOptions:
     def _timeout(self, timeout: timedelta) -> None:
         if set_timeout := self._set_timeout():
             set_timeout(timeout)
+
+
+def offer_store_to_init(
+    offer: Callable[[int | None, int | None], tuple[dist.Store, int, int] | None],
+) -> None:
+    """For "env://". `offer` gets the rank and size that were passed, and may return None."""
+    handlers = sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+    original = handlers["env"]
+
+    def handler(url: str, **kwargs: Any) -> Iterator[tuple[dist.Store, int, int]]:
+        query = dict(urllib.parse.parse_qsl(urllib.parse.urlparse(url).query))
+        rank, size = (int(query.get(name, -1)) for name in ("rank", "world_size"))
+        offered = offer(None if rank < 0 else rank, None if size < 0 else size)
+        yield from [offered] if offered else original(url, **kwargs)
+
+    handlers["env"] = handler
 
 
 def store_of(group: Any) -> dist.Store:

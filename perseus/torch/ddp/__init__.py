@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -19,11 +20,27 @@ _OLDEST_FOR_BACKEND = (2, 7)
 def install() -> None:
     if not dist.is_available():
         return
+    from perseus.torch.compat import distributed
     from perseus.torch.ddp import beside_nccl, patches
 
     patches.apply()
     dist.Backend.register_backend(BACKEND, _make_group, extended_api=True, devices=["cpu", "cuda"])
     beside_nccl.install()
+    distributed.offer_store_to_init(_store_without_variables)
+
+
+def _store_without_variables(
+    rank: int | None, size: int | None
+) -> tuple[dist.Store, int, int] | None:
+    from perseus.rendezvous import detection
+
+    given = detection.launchers_variables(os.environ)
+    place = (given.get("RANK", rank), given.get("WORLD_SIZE", size))
+    if None not in place and {"MASTER_ADDR", "MASTER_PORT"} <= given.keys():
+        return None
+    from perseus.torch.ddp import launching
+
+    return launching.meet(rank, size)
 
 
 def _make_group(options: Any, _: Any) -> dist.ProcessGroup:

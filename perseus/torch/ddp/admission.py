@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 import torch.distributed as dist
 
 from perseus import settings, strategy
-from perseus.rendezvous.torch_store import own_part
 from perseus.torch.compat.distributed import DdpModel
 from perseus.torch.ddp import groups, hand_over
 from perseus.torch.ddp.hook import Hook, say_why_not
 from perseus.transport.placement import list_ranks
+
+_models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by group, how many
 
 
 class RollCall:
@@ -22,10 +23,11 @@ class RollCall:
 
     def __init__(self, group: Any, store: dist.Store) -> None:
         self._group = group
-        store = own_part(store, os.environ)
-        self._store = dist.PrefixStore(f"model {store.add(f'models/{group.rank()}', 1)}", store)
-        self._store.add(str(group.rank()), 1)
-        self._store.add("all", 1)
+        _models[group] = _models.get(group, 0) + 1
+        self._store = dist.PrefixStore(f"perseus/model {_models[group]} of {group.size()}", store)
+        # torchrun keeps its store when it restarts the ranks, so this one may be there already.
+        if self._store.add(str(group.rank()), 1) == 1:
+            self._store.add("all", 1)
 
     @classmethod
     def before_construction(cls, arguments: Mapping[str, Any]) -> RollCall | None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from perseus import settings, strategy
 from perseus.errors import HorovodInternalError
-from perseus.rendezvous.torch_store import StoreRendezvous, own_part
+from perseus.rendezvous.torch_store import StoreRendezvous
 from perseus.runtime import crash, startup
 from perseus.runtime.communicators import Communicator, Ranks
 from perseus.runtime.summary import FrontEnd
@@ -47,7 +47,7 @@ class GroupJob:
         front_end: FrontEnd,
     ) -> None:
         environment = strategy.environment()
-        rendezvous = StoreRendezvous(own_part(store, environment), rank, len(global_ranks), None)
+        rendezvous = StoreRendezvous(store, rank, len(global_ranks), None)
         rendezvous.shown_ranks = global_ranks
         rendezvous.start_seconds, rendezvous.entrance = seconds, entrance
         if is_world:
@@ -112,7 +112,7 @@ class GroupJob:
         try:
             if is_failing:
                 self.job.engine.leave_after_exception()
-            elif lingers and not (is_interrupted or crash.exits_with_failure):
+            elif lingers and not (is_interrupted or crash.is_exiting_badly()):
                 self.say_farewell()
         finally:
             self.job.close()

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.rendezvous import launchers as detection
 from perseus.rendezvous import slurm
-from support import launchers, warm
+from support import counting_program, launchers, warm
+from support.counting_program import lines, printed
 from support.jobs import Shape
 from support.processes import Processes
 
@@ -23,10 +23,6 @@ def test_the_first_node(nodes, first):
     assert slurm.first_node(nodes) == first
 
 
-def test_a_batch_script_is_no_job_of_several_ranks():
-    assert detection.meet({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}).size == 1
-
-
 def test_several_nodes_and_a_second_start(pools):
     def add():
         return hvd.local_size(), hvd.allreduce(torch.tensor(hvd.rank()), op=hvd.Sum).item()
@@ -35,6 +31,22 @@ def test_several_nodes_and_a_second_start(pools):
     for lanes in ("1", "2"):
         assert job.configure(PERSEUS_ALLREDUCE_STREAMS=lanes).run(add) == [(2, 3), (1, 3), (2, 3)]
     job.hang_up().succeed()
+
+
+@pytest.mark.parametrize("master", ["", "10.77.0.1", "10.77.0.2", "localhost"])
+def test_components_that_share_the_first_node(get_network, master):
+    """Rank 0 is on the second node, and each component counts its own local ids from 0."""
+    hosts = get_network().hosts
+    job = {"SLURM_JOB_ID": "8", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
+    job |= {"SLURM_STEP_NODELIST": "10.77.0.[1-2]", "SLURM_LOCALID": "0", "MASTER_ADDR": master}
+    commands = [
+        host.command(
+            *("env", f"SLURM_PROCID={rank}", f"SLURM_SRUN_COMM_PORT={rank}"),
+            *(f"SLURMD_NODENAME={host.address}", warm.python(), counting_program.__file__, "hvd"),
+        )
+        for rank, host in enumerate([hosts[1], hosts[0], hosts[0]])
+    ]
+    assert printed(Processes(commands, **job).succeed(60)) == lines("hvd", [0, 0, 1])
 
 
 def test_two_steps_on_one_node_whose_first_port_is_taken():

@@ -1,0 +1,1 @@
+"""How ranks find each other under each launcher, and what they say when they cannot."""

@@ -1,0 +1,125 @@
+"""Starts that go wrong end at once, with the cause."""
+
+import contextlib
+import os
+import re
+import resource
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import perseus.torch.horovod as hvd
+from perseus.errors import StartError
+from support import counting_program, launchers, warm
+from support.counting_program import lines, printed
+from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
+from support.processes import Processes, wait_until
+
+
+@pytest.mark.oldest
+def test_a_restart_whose_count_differs_between_nodes():
+    """The agent's store has the keys of an attempt that ran, and of one that only rank 1 began."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+
+    def attempt(*counts):
+        program = [warm.python(), counting_program.__file__, "hvd"]
+        commands = [
+            ["env", f"RANK={rank}", f"TORCHELASTIC_RESTART_COUNT={count}", *program]
+            for rank, count in enumerate(counts)
+            if count is not None
+        ]
+        return Processes(commands, **job, TORCHELASTIC_USE_AGENT_STORE="True")
+
+    assert printed(attempt(0, 0).succeed()) == lines("hvd", [0, 1])
+    hello = store.get("perseus/hello/all/1")
+    begun = attempt(None, 0)
+    assert wait_until(lambda: store.get("perseus/hello/all/1") != hello, 60)
+    begun.stop()
+    assert printed(attempt(0, 1).succeed(60)) == lines("hvd", [0, 1])
+
+
+def test_torchrun_restarts_two_nodes(tmp_path):
+    """One agent restarts for a failure, which it counts, and the other because that one is back."""
+    script = f"""
+import os, pathlib, time, torch, perseus.torch.horovod as hvd
+hvd.init()
+mark = pathlib.Path({str(tmp_path / "failed")!r})
+if hvd.broadcast_object(not mark.exists()):
+    mark.touch()
+    hvd.rank() and os._exit(1)
+    time.sleep(60)
+total = hvd.allreduce(torch.ones(1), op=hvd.Sum).item()
+print("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"], "total", total)
+"""
+    options = ["--nnodes=2", "--max-restarts=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    options += [f"--rdzv-endpoint=127.0.0.1:{launchers.free_port()}", "--no-python"]
+    agent = [warm.python(), "-m", "torch.distributed.run", *options, warm.python(), "-c", script]
+    output = Processes([agent, agent]).succeed()
+    assert "restarts 0 total 2.0" in output and "restarts 1 total 2.0" in output
+
+
+@contextlib.contextmanager
+def _limited(kind, limit):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@contextlib.contextmanager
+def room_for_descriptors(count):
+    top, held = max(map(int, os.listdir("/proc/self/fd"))), [-1]
+    with contextlib.ExitStack() as cleanup:
+        while held[-1] < top:  # the limit is on the highest number, so the gaps are filled
+            held.append(os.open(os.devnull, os.O_RDONLY))
+            cleanup.callback(os.close, held[-1])
+        cleanup.enter_context(_limited(resource.RLIMIT_NOFILE, held[-1] + 1 + count))
+        yield
+
+
+def room_for_memory(count):
+    used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    return _limited(resource.RLIMIT_AS, used + ((2 + 3 * count) << 20))
+
+
+def _start_with_ever_more_room(culprit, room):
+    """Returns the errors before the start that succeeds, and the longest wait for one."""
+    is_culprit, errors, longest, count = hvd.rank() == culprit, [], 0, 0
+    descriptors = len(os.listdir("/proc/self/fd"))
+    hvd.shutdown()
+    while not hvd.is_initialized():
+        started = time.monotonic()
+        try:
+            with room(count) if is_culprit else contextlib.nullcontext():
+                hvd.init()
+        except StartError as error:
+            errors.append((str(error), error.failure.rank))
+            longest = max(longest, time.monotonic() - started)
+        count += 1 + count // 5
+    assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size()
+    assert len(os.listdir("/proc/self/fd")) <= descriptors + 8
+    return errors, longest
+
+
+@pytest.mark.parametrize("culprit", [0, pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize(
+    "shape",
+    [THREE_RANKS, GLOO_HOSTS, pytest.param(MPI_HOSTS, marks=pytest.mark.slow)],
+    ids=["one host", "Gloo", "MPI"],
+)
+@pytest.mark.parametrize(
+    ("room", "cause"),
+    [(room_for_descriptors, "out of file descriptors"), (room_for_memory, "out of memory")],
+    ids=["descriptors", "memory"],
+)
+def test_a_rank_that_runs_short_is_named_at_once(pools, shape, culprit, room, cause):
+    by_rank, waits = zip(*pools[shape].configure().run(_start_with_ever_more_room, culprit, room))
+    assert by_rank[0] and all(each == by_rank[0] for each in by_rank) and max(waits) < 30
+    for text, rank in by_rank[0]:
+        assert re.match(rf"rank {culprit} on host \S+: {cause}", text) and rank == culprit
