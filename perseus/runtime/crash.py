@@ -5,6 +5,7 @@ Threads and exit handlers may keep the process alive for long, while the other r
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import os
@@ -13,6 +14,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
+
+_PROCESSES = "multiprocessing.process"
 
 
 class _Job(Protocol):
@@ -23,7 +26,7 @@ class _Job(Protocol):
 
 
 _jobs: weakref.WeakSet[_Job] = weakref.WeakSet()
-_has_exited_badly = False
+_exit_code: object = None
 _listeners: list[Callable[[BaseException], None]] = []
 
 
@@ -35,37 +38,48 @@ def on_crash(listener: Callable[[BaseException], None]) -> None:
     _listeners.append(listener)
 
 
-class _Witness:
-    """Is freed with its SystemExit. If none of the program's code runs then, none has caught it."""
+class _WatchedExit(SystemExit):
+    """To end the process, Python or `multiprocessing` asks for its code. So none has caught it."""
 
-    def __del__(self) -> None:
-        global _has_exited_badly
-        catcher = sys._getframe().f_back
-        if catcher is None or catcher.f_globals.get("__name__") == "multiprocessing.process":
-            _has_exited_badly = True
+    def __getattribute__(self, name: str) -> Any:
+        global _exit_code
+        value, asker = super().__getattribute__(name), sys._getframe().f_back
+        if name == "code" and (not asker or asker.f_globals.get("__name__") == _PROCESSES):
+            _exit_code = value
+        return value
 
 
 @functools.cache
 def watch_exit_codes() -> None:
     """Python tells its exit handlers of an exception, but not of `sys.exit(1)`."""
-    exit = sys.exit
+    for owner, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(owner, name):
+            setattr(owner, name, _watched(getattr(owner, name)))
 
+
+def _watched(exit: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
     @functools.wraps(exit)
-    def noted(status: Any = None, /) -> NoReturn:
+    def watched(*args: Any, **kwargs: Any) -> NoReturn:
         try:
-            exit(status)
+            exit(*args, **kwargs)
         except SystemExit as error:
-            if error.code:
-                error._witness = _Witness()  # type: ignore[attr-defined]
-            raise
+            if not error.code:
+                raise
+            given = error.args
+        raise _WatchedExit(*given)
 
-    sys.exit = noted
+    return watched
+
+
+def exit_code() -> int:
+    """What the process is ending with, in an exit handler or in a `finally` on the way out."""
+    error = sys.exc_info()[1]
+    code = _exit_code or (isinstance(error, SystemExit) and error.code) or has_happened()
+    return int(code) if isinstance(code, int) else 1
 
 
 def is_exiting_badly() -> bool:
-    """In an exit handler, or in a `finally` on the way out."""
-    error = sys.exc_info()[1]
-    return _has_exited_badly or (isinstance(error, SystemExit) and bool(error.code))
+    return exit_code() != 0
 
 
 def has_happened() -> bool:
