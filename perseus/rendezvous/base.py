@@ -89,8 +89,8 @@ class Rendezvous(abc.ABC):
         """Which ranks of the job an mpi4py communicator has."""
         raise ValueError("a process set from a communicator needs a job that runs on MPI")
 
-    def close(self, broken: bool) -> None:  # noqa: B027
-        """Called last. `broken` says that other ranks may never answer again."""
+    def close(self, exit_code: int) -> None:  # noqa: B027
+        """Called last. Unless the code is 0, other ranks may never answer again."""
 
     def everyone(self, step: Callable[[], Any]) -> list[Any]:
         """Runs `step` and returns every rank's result. If it fails on any rank, all ranks raise."""

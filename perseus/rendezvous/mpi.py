@@ -21,9 +21,11 @@ from perseus.transport.mpi import MpiTransport, make_progress, poll
 
 _RENDEZVOUS_PAUSE = 0.002
 
+_aborts_at_exit = threading.Event()
+
 
 def _finalize() -> None:
-    if not MPI.Is_finalized():
+    if not (MPI.Is_finalized() or _aborts_at_exit.is_set()):
         MPI.Finalize()
 
 
@@ -114,10 +116,11 @@ class MpiRendezvous(Rendezvous):
         ).start()
         return [MpiTransport(communicator, capacity, guard) for communicator in communicators]
 
-    def close(self, broken: bool) -> None:
+    def close(self, exit_code: int) -> None:
         self._closed.set()
-        if broken:
-            # MPI_Finalize would wait for the lost rank forever.
-            mpi4py.run.set_abort_status(1)
+        if exit_code:
+            # MPI_Finalize would wait for the other ranks forever.
+            _aborts_at_exit.set()
+            mpi4py.run.set_abort_status(exit_code)
         elif not MPI.Is_finalized():
             self._communicator.Free()

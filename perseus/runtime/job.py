@@ -43,6 +43,6 @@ class Job:
             blame.tell_launcher(self.rendezvous.shown(self.placement.rank), size, told or fault)
             for transport in self.transports:
                 transport.close()
-            self.rendezvous.close(bool(fault))
+            self.rendezvous.close(1 if fault else 0)
         if fault and self.engine.has_unheard_failure():  # it may be about to save its weights
             raise HorovodInternalError(fault.text, fault)

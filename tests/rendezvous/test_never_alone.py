@@ -130,15 +130,19 @@ def python(source):
     return [warm.python(), "-c", textwrap.dedent(source)]
 
 
-def test_a_crash_ends_a_group_that_met_through_mpi():
+@pytest.mark.parametrize(
+    ("ending", "code", "by_import"), [("1 / 0", 1, True), ("1 / 0", 1, False), ("exit(7)", 7, True)]
+)
+def test_a_failure_ends_a_group_that_met_through_mpi(ending, code, by_import):
     """MPI_Finalize would wait for the other rank."""
-    script = """
-        import time, torch.distributed as dist, perseus
+    script = f"""
+        import time, mpi4py, torch.distributed as dist, perseus
+        mpi4py.rc.initialize = {by_import}
         dist.init_process_group("gloo")
-        time.sleep(600) if dist.get_rank() else 1 / 0
+        time.sleep(600) if dist.get_rank() else {ending}
     """
     job = Processes(launchers.mpirun(2, python(script))).finish(60)
-    assert any(job.codes) and "ZeroDivisionError" in job.output
+    assert job.codes == [code] and ("ZeroDivisionError" in job.output) == (code == 1), job.output
 
 
 def test_torch_is_left_to_refuse_a_group_that_is_not_the_launchers():

@@ -54,5 +54,5 @@ def _rendezvous(given: Mapping[str, str], size: int | None) -> Rendezvous | None
         return None
     rendezvous = launchers.meet(given, launch)
     crash.watch_exit_codes()
-    atexit.register(lambda: rendezvous.close(crash.has_happened() or crash.is_exiting_badly()))
+    atexit.register(lambda: rendezvous.close(crash.exit_code()))
     return rendezvous
