@@ -49,10 +49,13 @@ def _is_program(namespace: Mapping[str, Any]) -> bool:
     return not is_installed and name.partition(".")[0] != "perseus"
 
 
+def _modules_namespaces() -> list[dict[str, Any]]:
+    return [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
+
+
 def _programs_values() -> Iterator[object]:
-    for module in list(sys.modules.values()):
-        if type(module) is type(sys) and _is_program(vars(module)):
-            yield from list(vars(module).values())
+    for namespace in filter(_is_program, _modules_namespaces()):
+        yield from list(namespace.values())
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if _is_program(frame.f_globals):
             yield from list(frame.f_locals.values())
@@ -75,4 +78,9 @@ def _guard(mpi: Any, size: int) -> None:
                 raise refusal(size)
             return super().__getattribute__(name)
 
-    mpi.COMM_WORLD = GuardedWorld(mpi.COMM_WORLD)
+    # An installed program, or a library, may have taken it at its import.
+    world, guarded = mpi.COMM_WORLD, GuardedWorld(mpi.COMM_WORLD)
+    for namespace in _modules_namespaces():
+        namespace.update(
+            {name: guarded for name, each in namespace.copy().items() if each is world}
+        )

@@ -175,12 +175,17 @@ def test_mpi4py_in_a_job_that_mpi_did_not_start(script):
     assert any(job.codes) and "Start the job with `perseusrun --mpi`" in job.output
 
 
-def test_a_library_may_look_for_mpirun(tmp_path):
+def test_a_library_may_look_for_mpirun_but_not_communicate(tmp_path):
     launchers.require_mpirun()
     folder = tmp_path / "site-packages"
     folder.mkdir()
-    library = f"{_MPI}\ndef has_mpirun(): return MPI.COMM_WORLD.Get_size() > 1"
-    (folder / "library.py").write_text(library)
-    script = f"import library; {_HVD}; hvd.init(); print('found', library.has_mpirun(), hvd.size())"
+    library = f"{_MPI}\nworld = MPI.COMM_WORLD\ndef has_mpirun(): return world.Get_size() > 1"
+    (folder / "library.py").write_text(f"{library}\ndef total(): return world.allreduce(1)")
+    script = f"""
+        import library, pytest; {_HVD}; hvd.init()
+        with pytest.raises(Exception, match="perseusrun --mpi"):
+            library.total()
+        print("found", library.has_mpirun(), hvd.size())
+    """
     job = launchers.run_perseusrun("-np", 2, *python(script), PYTHONPATH=str(folder))
     assert job.succeed().count("found False 2") == 2
