@@ -1,5 +1,7 @@
 """What a process group has besides its collectives. Gloo is the reference."""
 
+import contextlib
+import gc
 import json
 import subprocess
 import sys
@@ -116,9 +118,54 @@ def test_a_monitored_barrier_names_the_late_and_the_job_goes_on(job):
 
 @on_perseus
 def test_a_monitored_barrier_names_a_rank_that_has_left(job):
+    """And not rank 0, which comes only when the barrier has failed on rank 2."""
+    store = dist.group.WORLD.get_group_store()
+    if dist.get_rank() == 0:
+        store.wait(["has failed"])
     if dist.get_rank() != 1:
         with raises(HorovodInternalError, "Rank 1 failed to pass", "has destroyed"):
             monitored_barrier()
+        store.set("has failed", "")
+
+
+@on_perseus
+def test_a_monitored_barrier_does_not_blame_a_rank_that_its_error_has_ended(job):
+    """Rank 1 is still waiting when rank 0 gives up, and rank 2 comes afterwards."""
+    store, rank = dist.group.WORLD.get_group_store(), dist.get_rank()
+    if rank == 2:
+        store.wait(["has failed"])
+    with raises(RuntimeError, "2 failed to pass monitoredBarrier"):
+        try:
+            monitored_barrier(None, timedelta(seconds=60) if rank else SHORT, wait_all_ranks=True)
+        finally:
+            dist.destroy_process_group()
+    store.set("has failed", "")
+
+
+def test_a_monitored_barrier_names_a_rank_that_has_taken_the_store_along(job):
+    def program():
+        store = None if hvd.rank() else dist.TCPStore("127.0.0.1", 0, is_master=True)
+        port = hvd.broadcast_object(store and store.port)
+        store = store or dist.TCPStore("127.0.0.1", port)
+        dist.init_process_group("perseus", store=store, rank=hvd.rank(), world_size=3)
+        hvd.barrier()
+        if hvd.rank() == 0:
+            with contextlib.suppress(KeyError):
+                try:
+                    raise KeyError
+                finally:
+                    dist.destroy_process_group()
+            del store
+            gc.collect()
+        hvd.barrier()
+        if hvd.rank() != 0:
+            with raises(dist.DistNetworkError):
+                store.check(["anything"])
+            with raises(HorovodInternalError, "Rank 0 failed to pass", "after an exception"):
+                monitored_barrier()
+            dist.destroy_process_group()
+
+    job.run(program)
 
 
 def test_a_monitored_barrier_names_a_rank_that_waits_for_something_else(job):

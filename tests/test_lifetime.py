@@ -12,6 +12,7 @@ import torch
 
 import perseus.torch.horovod as hvd
 from perseus.errors import ShutdownError
+from perseus.transport import nccl
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
 from support.pool import on_every_rank
 
@@ -54,8 +55,8 @@ def test_init_twice_and_no_default_process_group():
 
 def test_restarts_leak_nothing(job):
     def restart():
-        variables = dict(os.environ)
-        counts = []
+        variables, had_connected = dict(os.environ), nccl.has_connected
+        counts, environments = [], []
         for _ in range(4):
             hvd.shutdown()
             assert not hvd.is_initialized()
@@ -63,9 +64,13 @@ def test_restarts_leak_nothing(job):
             assert hvd.allreduce(torch.ones(99_999), op=hvd.Sum)[-1] == hvd.size()
             maps = Path("/proc/self/maps").read_text().count("memfd:perseus")
             counts.append([len(os.listdir(f"/proc/self/{x}")) for x in ("fd", "task")] + [maps])
+            environments.append(dict(os.environ))
             hvd.barrier()  # another rank's shutdown would end a thread here
         assert all(last <= first for first, last in zip(counts[0], counts[-1])), counts
-        assert dict(os.environ) == variables
+        # A process's first use of NCCL may set this, for good.
+        is_first_use = nccl.has_connected and not had_connected
+        once = {"NCCL_LAUNCH_ORDER_IMPLICIT": "1"} if is_first_use else {}
+        assert environments in ([variables] * 4, [{**variables, **once}] * 4)
 
     job.forget_job()
     job.run(restart)

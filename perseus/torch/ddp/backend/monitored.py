@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from perseus.errors import HorovodInternalError, MismatchError
+from perseus.failure import FailureKind
 from perseus.torch.ddp.backend.membership import Membership
 
 _LONGEST_WAIT_SECONDS = 1e9
@@ -28,7 +29,8 @@ class MonitoredBarrier:
         self._membership.require_alive()
         comm, stall = self._membership.comm_with(timedelta(0)), None
         self._count += 1
-        self._store.set(f"rank {comm.index}", str(self._count))
+        with contextlib.suppress(RuntimeError):  # it has gone with a rank, which the barrier names
+            self._store.set(f"rank {comm.index}", str(self._count))
         try:
             barrier = comm.channel.barrier(f"monitored barrier {self._count}", False)
             is_full = barrier.wait(seconds=min(seconds, _LONGEST_WAIT_SECONDS))
@@ -37,6 +39,9 @@ class MonitoredBarrier:
         except HorovodInternalError as error:  # the job is over, and perhaps its store
             if error.failure is None or error.failure.rank is None:
                 raise
+            if error.failure.kind is FailureKind.LEFT and (missing := self._read_verdict()):
+                when = "before a rank gave up and ended the job"
+                raise RuntimeError(self._describe(missing, names_all, when)) from error
             text = f"Rank {error.failure.rank} failed to pass monitoredBarrier: {error}"
             raise type(error)(text, failure=error.failure) from None
         if missing := self._agree_on([] if is_full else self._find_missing(comm.size)):
@@ -50,6 +55,13 @@ class MonitoredBarrier:
     def _agree_on(self, missing: list[int]) -> list[int]:
         verdict = self._store.compare_set(f"missing {self._count}", "", json.dumps(missing))
         return json.loads(verdict)  # type: ignore[no-any-return]
+
+    def _read_verdict(self) -> list[int]:
+        """A rank may have left because this barrier has failed there, and is not to blame."""
+        with contextlib.suppress(RuntimeError):
+            if self._store.check([key := f"missing {self._count}"]):
+                return json.loads(self._store.get(key))  # type: ignore[no-any-return]
+        return []
 
     def _tidy_up(self, index: int) -> None:
         """All ranks have come here, and so have read the verdict on the barrier before."""
