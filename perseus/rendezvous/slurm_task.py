@@ -19,6 +19,7 @@ _INTERACTIVE = re.compile(
 )
 # The title of the daemon that runs a step: "slurmstepd: [12.0]", or "[12.batch]".
 _STEP_DAEMON = re.compile(r"slurmstepd\S*: \[\S+?\.(\d)?")
+_PARENT, _TERMINAL = 1, 4
 
 
 def variable_of_count(environment: Mapping[str, str]) -> str | None:
@@ -49,18 +50,25 @@ def _family() -> Iterator[tuple[str, list[str]]]:
         while process != "0":
             words = os.fsdecode(Path("/proc", process, "cmdline").read_bytes())
             yield process, words.rstrip("\0").split("\0")
-            status = Path("/proc", process, "stat").read_bytes()
-            process = status.rpartition(b")")[2].split()[1].decode()
+            process = _status(process)[_PARENT].decode()
+
+
+def _status(process: str) -> list[bytes]:
+    """The fields after the command's name."""
+    return Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()
 
 
 def _is_typed(environment: Mapping[str, str], family: Mapping[str, list[str]]) -> bool:
     """`srun --pty python` does start tasks, and so does an srun that is typed at that terminal."""
+    task = environment.get("SLURM_TASK_PID", "self")
     for process, words in family.items():
         if _INTERACTIVE.fullmatch(" ".join(words)):
             return True
-        if process == environment.get("SLURM_TASK_PID"):
+        if process == task:
             return False
-    return True
+    # It has been detached from the shell, or a container hides its ancestors. There the terminal
+    # tells: the tasks of a typed srun inherit its variables, but not the terminal itself.
+    return Path("/proc", task).exists() or _status("self")[_TERMINAL] != b"0"
 
 
 def _is_in_batch_script(environment: Mapping[str, str], family: Mapping[str, list[str]]) -> bool:

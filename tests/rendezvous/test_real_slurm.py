@@ -47,6 +47,15 @@ def test_what_is_typed_in_a_shell_is_alone_but_its_srun_is_not(slurm, pmi):
     assert "was typed at the terminal" in output
 
 
+def test_tasks_in_containers_from_an_srun_that_is_typed(slurm):
+    """They inherit the terminal's variables, and cannot see their ancestors."""
+    inside = f"unshare --pid --fork --mount-proc {SIZE}"
+    (slurm.folder / "typed").write_text(f"{inside}\nsrun --overlap {inside}; exit\n")
+    terminal = "script -qec 'srun -n2 --pty bash --norc' /dev/null"
+    output = slurm.run(f"(cat typed; sleep 60) | (({terminal}); kill 0)").finish(30).output
+    assert (output.count("size 1"), output.count("size 2")) == (1, 2), output
+
+
 def test_tasks_with_a_terminal_are_one_job(slurm):
     (slurm.folder / "task").write_text(f"{SIZE} > size-$SLURM_PROCID\n")
     slurm.run("script -qec 'srun -n2 --pty sh task' /dev/null; grep -h size size-?").succeed(60)
