@@ -11,6 +11,8 @@ import pytest
 
 import perseus
 from perseus.launch.arguments import make_parser
+from perseus.torch.horovod import data
+from perseus.torch.horovod.common_basics import HorovodBasics
 from support import launchers
 from support.differential import surface
 from support.differential.outcomes import UNFINISHED, Raised, difference, read_journal
@@ -113,6 +115,22 @@ def test_same_outcomes(run_of, part, size):
 
 def test_same_adasum(run_of):
     require_same_outcomes(run_of, 2, "Adasum")
+
+
+def test_the_classes_outside_horovod_torch():
+    import horovod.data
+    import horovod.torch
+
+    def names(owner):
+        return {name for name in dir(owner) if not name.startswith("_")} - {"MPI_LIB_CTYPES"}
+
+    assert names(horovod.torch.mpi_ops._basics) == names(HorovodBasics)
+    theirs, ours = (
+        inspect.signature(each.AsyncDataLoaderMixin).parameters for each in (horovod.data, data)
+    )
+    assert [(x.name, x.default) for x in ours.values()] == [
+        (x.name, x.default) for x in theirs.values()
+    ]
 
 
 def test_every_flag_of_horovodrun_and_every_argument_of_run():

@@ -19,7 +19,7 @@ WHOSE = "import horovod.common.exceptions as errors; print(errors.__name__)"
 OURS, THEIRS = "perseus.errors", "horovod.common.exceptions"
 
 EVERY_NAME = """
-import importlib, importlib.util, pickle, pkgutil, sys
+import importlib, importlib.util, pickle, pkgutil, pytest, sys
 
 import horovod
 assert horovod.__version__ == "0.28.1"
@@ -50,13 +50,34 @@ from horovod.common.exceptions import (
 assert HorovodInternalError is ours.HorovodInternalError
 
 for name in ("horovod.tensorflow", "horovod.torch.nothing", "horovod.common.nothing"):
-    try:
+    assert importlib.util.find_spec(name) is None
+    with pytest.raises(ModuleNotFoundError, match=f"Perseus here, which lacks {name}") as caught:
         importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        assert error.name == name
-    else:
-        sys.exit(f"{name} exists")
-assert not hasattr(horovod, "tensorflow")
+    assert caught.value.name == name
+for line, advice in {
+    "import horovod.keras as hvd": "only PyTorch",
+    "from horovod import mxnet": "only PyTorch",
+    "from horovod.spark.torch import TorchEstimator": "perseusrun",
+    "from horovod.runner import gloo_run": "perseusrun",
+    "from horovod.common import nothing": "alias.md",
+}.items():
+    with pytest.raises(ImportError, match=advice):
+        exec(line)
+with pytest.raises(AttributeError, match="only PyTorch"):
+    horovod.tensorflow
+
+from horovod.data.data_loader_base import BaseDataLoader
+assert horovod.data.BaseDataLoader is BaseDataLoader is ours.data.BaseDataLoader
+hvd.check_extension("horovod.torch", "HOROVOD_WITH_PYTORCH", hvd.__file__, "mpi_lib_v2")
+with pytest.raises(ImportError, match="only PyTorch"):
+    horovod.common.util.check_extension("horovod.mxnet", "HOROVOD_WITH_MXNET", hvd.__file__, "x")
+
+from horovod.common.basics import HorovodBasics
+basics = HorovodBasics(hvd.__file__, "mpi_lib_v2")
+with pytest.raises(ValueError, match="Horovod has not been initialized; use hvd.init"):
+    basics.rank()
+basics.init()
+assert (hvd.size(), basics.local_size(), basics.Sum) == (1, 1, hvd.Sum)
 """
 
 

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import perseus
-from support import warm
+from support import launchers, warm
 from support.elastic import ElasticJob, loopbacks
 from support.processes import is_running, wait_until
 
@@ -70,6 +70,37 @@ def test_hosts_and_slots_come_and_go(tmp_path):
     assert "left out" not in job.succeed(2)
     assert {each["worker"] for each in job.events("end")}.isdisjoint({0, 1, 2})
     assert {each["local"] for each in job.events("start") if each["worker"] == 2} == {1}
+
+
+AWAITS_A_HOST = """
+import os, pathlib, sys, time, perseus.torch.horovod as hvd
+is_newcomer, asked = os.environ["PERSEUS_WORKER"] != "0", pathlib.Path(sys.argv[1])
+time.sleep(2 * is_newcomer)
+hvd.init()
+
+@hvd.elastic.run
+def train(state):
+    assert state._host_messages.empty()
+    if hvd.size() == 1:
+        asked.touch()
+        while (start := time.monotonic()) and state._host_messages.empty():
+            time.sleep(0.05)
+        assert time.monotonic() - start > 0.5, "it has not waited for the newcomer"
+        state.commit()
+        sys.exit("the commit has not interrupted")
+    hvd.barrier()
+
+train(hvd.elastic.ObjectState())
+"""
+
+
+def test_a_program_that_polls_horovods_private_queue(tmp_path):
+    """It gives up after a few seconds of an empty one, which a newcomer may take to start."""
+    job, asked = ElasticJob(tmp_path), tmp_path / "asked"
+    script = job.discover(f"echo 127.0.0.1; [ ! -e {asked} ] || echo 127.0.0.2")
+    command = warm.python(), "-c", AWAITS_A_HOST, asked
+    output = launchers.run_perseusrun("-np", 1, *script, *command).succeed()
+    assert "reset 1: 2 ranks" in output and "left out" not in output
 
 
 def test_a_lone_worker_hands_its_state_over(tmp_path):

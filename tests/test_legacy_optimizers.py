@@ -176,6 +176,23 @@ def test_emptying_horovods_private_set_of_parameters_does_no_harm(side):
     return train(side, model, optimizer)
 
 
+@pytest.mark.parametrize("op", [hvd.Average, hvd.Sum])
+@pytest.mark.parametrize("waiter", ["the program", "the optimizer"])
+@on_every_rank
+def test_a_gradient_sent_by_horovods_private_method(waiter, op):
+    weight = nn.Parameter(torch.zeros(50_000))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=1), op=op)
+    weight.grad = torch.full_like(weight, hvd.rank())
+    optimizer._handles[weight] = handle, context = optimizer._allreduce_grad_async(weight)
+    if waiter == "the program":
+        reduced = optimizer._compression.decompress(hvd.synchronize(handle), context)
+        assert reduced.data_ptr() == weight.grad.data_ptr()
+    else:
+        optimizer.synchronize()
+    assert weight.grad.unique().tolist() == [3 if op == hvd.Sum else 1]
+    hvd.barrier()
+
+
 @on_every_rank
 def test_zero_grad_honours_set_to_none():
     weight = nn.Parameter(torch.zeros(3))

@@ -12,10 +12,14 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
+from perseus.alias import missing
+
 FOLDER = Path(__file__).absolute().with_name("importable")
 
 _TARGETS = {
     "horovod.torch": "perseus.torch.horovod",
+    "horovod.data": "perseus.torch.horovod.data",
+    "horovod.common.basics": "perseus.torch.horovod.common_basics",
     "horovod.common.elastic": "perseus.torch.horovod.elastic",
     "horovod.common.exceptions": "perseus.errors",
     "horovod.common.process_sets": "perseus.torch.horovod.process_sets",
@@ -72,7 +76,7 @@ def submodules_on_demand(package: str) -> Callable[[str], object]:
         if full_name == "horovod.run":
             return importlib.import_module("horovod.runner").run
         if full_name not in ("horovod.common", "horovod.runner", *_TARGETS):
-            raise AttributeError(f"{package}, which is Perseus's alias, has no attribute {name!r}")
+            raise AttributeError(missing.explain(full_name))
         return importlib.import_module(full_name)
 
     return get
@@ -112,3 +116,4 @@ def take_over_or_give_way() -> None:
     elif _REDIRECT not in sys.meta_path:
         # First, or Python's own finder would load the files of horovod.torch a second time.
         sys.meta_path.insert(0, _REDIRECT)
+        sys.meta_path.append(missing.Refuser())

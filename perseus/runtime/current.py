@@ -50,8 +50,8 @@ def confirm() -> None:
 
 def job() -> Job:
     if _job is None:
-        # Libraries catch ValueError to learn that there is no job.
-        raise ValueError("Perseus has not been initialized; call hvd.init() first")
+        # Libraries learn from this type, and from these first words, that there is no job.
+        raise ValueError("Horovod has not been initialized; use hvd.init(), which starts Perseus")
     return _job
 
 

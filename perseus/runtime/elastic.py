@@ -25,6 +25,7 @@ from perseus.transport.messages import Header
 # The launcher decides how long a wait lasts, and the agent ends this process if that is lost.
 _FOR_EVER = 1e8
 _REPORT_SECONDS = 2.0
+_NEWCOMERS_SECONDS = 60.0
 _LONGEST_BEAT = 1.0
 _BEATS_IN_TIMEOUT = 5
 _POLL_SECONDS = 0.02
@@ -76,6 +77,17 @@ class Worker:
         """Of the generation that this worker is in."""
         news = self._news
         return news if news.get("generation") == self._generation else {}
+
+    def await_news(self) -> Header:
+        """`news`, but after any newcomers that are starting have come."""
+        deadline = time.monotonic() + _NEWCOMERS_SECONDS
+        while (
+            not self.news
+            and time.monotonic() < deadline
+            and self._ask(self._client, "outlook", _FOR_EVER).get("expects_news")
+        ):
+            time.sleep(_POLL_SECONDS)
+        return self.news
 
     def note_error(self, error: Exception) -> None:
         """It is the reason for the next `start_job`."""

@@ -67,7 +67,8 @@ class Generations:
         if request["about"] == "door":
             worker.door, worker.error = reply, request["error"]
         elif request["about"] != "news":
-            reply({}, b"")
+            is_changing = set(self._wanted()) != set(self._workers.members())
+            reply({"expects_news": is_changing or bool(self._news)}, b"")
         elif self._news and request["known"] != self._news:
             reply({"news": self._news}, b"")
         else:
@@ -93,10 +94,13 @@ class Generations:
                 if watch:
                     watch({"news": self._news}, b"")
 
+    def _wanted(self) -> list[Worker]:
+        if self.takes_newcomers:
+            return self._workers.wanted(self._offer.slots())
+        return self._workers.members()
+
     def update(self) -> None:
-        wanted = self._workers.wanted(self._offer.slots())
-        if not self.takes_newcomers:
-            wanted = self._workers.members()
+        wanted = self._wanted()
         for worker in self._workers.by_number.values():
             is_spare = not worker.is_member and worker not in wanted and self.takes_newcomers
             if worker.door and (worker.is_dismissed or is_spare):

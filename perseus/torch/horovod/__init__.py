@@ -75,6 +75,7 @@ from perseus.torch.horovod.mpi_ops import (
 )
 from perseus.torch.horovod.optimizer import DistributedOptimizer
 from perseus.torch.horovod.sync_batch_norm import SyncBatchNorm
+from perseus.torch.horovod.util import check_extension as check_extension
 
 _beside_nccl.watch()
 

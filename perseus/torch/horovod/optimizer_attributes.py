@@ -6,8 +6,11 @@ import collections
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from perseus.runtime import current
 from perseus.torch.compat import names
+from perseus.torch.horovod import reductions
 from perseus.torch.horovod.optimizer_options import ranks_of
 from perseus.torch.horovod.process_sets import ProcessSet, global_process_set
 from perseus.torch.horovod.wrapping import Wrapping
@@ -46,6 +49,27 @@ def _handles_scaling(wrapping: Wrapping) -> bool:
     return wrapping.combines_updates or getattr(wrapping.plain, names.HANDLES_SCALING, False)
 
 
+def _allreduce_grad_async(optimizer: Any, p: torch.Tensor) -> tuple[Any, Any]:
+    """Starts to reduce one gradient as it is now. Returns a handle, and the compressor's context.
+
+    It works on a copy: a program that leaves the waiting to the optimizer, through `_handles`, gets
+    the optimizer's own reduction, which this one must not disturb.
+    """
+    if p.grad is None:
+        p.grad = torch.zeros_like(p)
+    grad, options = p.grad.detach(), optimizer._wrapping.options
+    name = f"gradient of {optimizer._wrapping.tracker.name_all()[p]}"
+    process_set = optimizer.process_set
+    if grad.is_sparse and not options.sparse_as_dense:
+        return reductions.sparse_allreduce_async(grad, name, options.op, process_set), None
+    sent, context = options.compression.compress(grad.to_dense() if grad.is_sparse else grad)
+    factors = 1 / options.predivide, options.predivide
+    handle = reductions.allreduce_async_(
+        sent.clone(), None, name, options.op, *factors, process_set
+    )
+    return handle.then(sent.copy_), context
+
+
 def find_duplicates(lst: Iterable[Any]) -> set[Any]:
     return {item for item, count in collections.Counter(lst).items() if count > 1}
 
@@ -68,6 +92,7 @@ ATTRIBUTES = {
         lambda optimizer, value: setattr(optimizer._wrapping, "synchronized", value),
     ),
     "find_duplicates": staticmethod(find_duplicates),
+    "_allreduce_grad_async": _allreduce_grad_async,
     "_handles": _Computed(lambda wrapping: {}),
     "_parameter_names": _Computed(lambda each: {**each.tracker.names, **each.tracker.name_all()}),
     "_requires_update": _Computed(

@@ -20,6 +20,12 @@ def extension_available(ext_base_name: str, verbose: bool = False) -> bool:
     return ext_base_name == "torch"
 
 
+def check_extension(ext_name: str, ext_env_var: str, pkg_path: object, *args: object) -> None:
+    """Raises ImportError for any but "horovod.torch". The rest describes Horovod's own build."""
+    if not extension_available(ext_name.removeprefix("horovod.")):
+        raise ImportError(f"{ext_name} is not available: Perseus serves only PyTorch")
+
+
 def gpu_available(ext_base_name: str, verbose: bool = False) -> bool:
     return extension_available(ext_base_name) and capabilities.cuda_built()
 

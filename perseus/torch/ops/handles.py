@@ -54,6 +54,10 @@ class Handle:
             event.order(cuda.current_stream)
         return self._result
 
+    def then(self, follow: Callable[[Any], Any]) -> Handle:
+        """In place of this one, a handle whose result is what `follow` makes of this one's."""
+        return Handle(self._core, None, lambda: follow(self._collect()))
+
     def _collect(self) -> Any:
         if self._finish:
             self._result, self._finish = self._finish(), None

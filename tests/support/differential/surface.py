@@ -20,7 +20,6 @@ MODULES = (
 EXEMPT = {
     "mpi_lib": "Horovod's compiled extension",
     "mpi_lib_v2": "the same, under the name of its file",
-    "check_extension": "checks Horovod's build",
     "check_installed_version": "checks Horovod's build",
     "get_average_backwards_compatibility_fun": "a helper, imported from horovod.common",
     "gpu_available": "a helper, imported from horovod.common",

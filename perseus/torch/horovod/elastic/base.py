@@ -18,6 +18,27 @@ from perseus.torch.ops.options import MAXIMUM
 _NO_NEWS, _REMOVED, _CHANGED = range(3)
 
 
+class _HostMessages:
+    """Why the next check will interrupt. In Horovod it is a queue, which programs poll."""
+
+    def __init__(self) -> None:
+        self._told = _NO_NEWS
+
+    def tell(self, news: int) -> None:
+        self._told = max(self._told, min(news, _CHANGED))
+
+    def take(self) -> int:
+        worker, told, self._told = elastic.worker(), self._told, _NO_NEWS
+        if worker and "only_removes" in worker.news:
+            return max(told, _REMOVED if worker.news["only_removes"] else _CHANGED)
+        return told
+
+    def empty(self) -> bool:
+        """Horovod tells of a host when it is discovered, so programs do not poll for long."""
+        worker = elastic.worker()
+        return not (self._told or (worker and worker.await_news()))
+
+
 class State:
     """A subclass defines `save`, `restore` and `sync`, and may define `reset`."""
 
@@ -29,21 +50,21 @@ class State:
         self._bcast_object = bcast_object or broadcast_object
         self._rank = get_rank or _rank
         self._reset_callbacks: list[Callable[[], object]] = []
-        self._told = _NO_NEWS
+        self._host_messages = _HostMessages()
 
     def register_reset_callbacks(self, callbacks: Iterable[Callable[[], object]]) -> None:
         """Survivors call them after each reset, with the new ranks in force and before `sync`."""
         self._reset_callbacks.extend(callbacks)
 
     def on_reset(self) -> None:
-        self._told = _NO_NEWS
+        self._host_messages.take()
         self.reset()
         for callback in self._reset_callbacks:
             callback()
 
     def on_hosts_updated(self, timestamp: float, update_res: int) -> None:
         """Has the next check interrupt all ranks. The launcher's own news needs no such call."""
-        self._told = max(self._told, min(int(update_res), _CHANGED))
+        self._host_messages.tell(int(update_res))
 
     def commit(self) -> None:
         """All ranks call this together. Once it has returned on any, all have saved."""
@@ -55,10 +76,7 @@ class State:
 
     def check_host_updates(self) -> None:
         """All ranks call this together, and all raise HostsUpdatedInterrupt if workers change."""
-        worker, told, self._told = elastic.worker(), self._told, _NO_NEWS
-        if worker and "only_removes" in worker.news:
-            told = max(told, _REMOVED if worker.news["only_removes"] else _CHANGED)
-        heard = torch.tensor([told], device="cpu")
+        heard = torch.tensor([self._host_messages.take()], device="cpu")
         collectives.allreduce(heard, "check_host_updates", MAXIMUM, in_place=True, wait=True)
         if heard != _NO_NEWS:
             raise HostsUpdatedInterrupt(skip_sync=bool(heard == _REMOVED))
