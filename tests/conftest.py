@@ -16,7 +16,10 @@ from support.slurm import Slurm
 from support.ssh import Cluster
 
 # A shell ignores SIGINT for a command in the background, and every rank would inherit that.
+# So it is with SIGHUP under nohup. A handler is not inherited.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # The machine of scripts/gpu-check need not have mpirun, or all that a warm process has imported.
 _IS_GPU_CHECK = bool(os.environ.get("TEST_GPU_CHECK"))

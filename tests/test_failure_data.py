@@ -69,11 +69,12 @@ def test_a_subgroups_job_blames_by_global_numbers():
     script = """
 import os, time, torch, torch.distributed as dist
 from perseus.errors import HorovodInternalError
+from perseus.runtime.summary import FrontEnd
 from perseus.torch.ddp.group_job import GroupJob
 rank = int(os.environ["HOROVOD_RANK"])
 if rank > 0:
     store = dist.TCPStore("127.0.0.1", int(os.environ["PORT"]), 2, rank == 2)
-    group = GroupJob(store, rank - 1, [1, 2], False, 60, "the test")
+    group = GroupJob(store, rank - 1, [1, 2], False, 60, "the test", FrontEnd.DDP)
     group.close_with(store)
     channel = group.job.comms.world.channel
     channel.barrier("first")
