@@ -128,8 +128,9 @@ def test_a_monitored_barrier_names_a_rank_that_has_left(job):
         store.set("has failed", "")
 
 
+@pytest.mark.parametrize("aborts", [False, True])
 @on_perseus
-def test_a_monitored_barrier_does_not_blame_a_rank_that_its_error_has_ended(job):
+def test_a_monitored_barrier_does_not_blame_a_rank_that_its_error_has_ended(job, aborts):
     """Rank 1 is still waiting when rank 0 gives up, and rank 2 comes afterwards."""
     store, rank = dist.group.WORLD.get_group_store(), dist.get_rank()
     if rank == 2:
@@ -138,8 +139,23 @@ def test_a_monitored_barrier_does_not_blame_a_rank_that_its_error_has_ended(job)
         try:
             monitored_barrier(None, timedelta(seconds=60) if rank else SHORT, wait_all_ranks=True)
         finally:
+            if aborts:
+                dist.group.WORLD.abort()
             dist.destroy_process_group()
     store.set("has failed", "")
+
+
+@on_perseus
+def test_a_monitored_barrier_does_not_say_that_an_outsider_has_missed_it(job):
+    pair = dist.new_group([1, 2])
+    if dist.get_rank() == 0:
+        dist.group.WORLD.abort()
+    elif dist.get_rank() == 1:
+        with pytest.raises(HorovodInternalError, match=r"^rank 0 on .* has aborted"):
+            monitored_barrier(pair)
+        pair.get_group_store().set("has failed", "")
+    else:
+        pair.get_group_store().wait(["has failed"])
 
 
 def test_a_monitored_barrier_names_a_rank_that_has_taken_the_store_along(job):

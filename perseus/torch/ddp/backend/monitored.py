@@ -37,11 +37,15 @@ class MonitoredBarrier:
         except MismatchError as error:  # the others have long been waiting for something else
             is_full, stall = False, error
         except HorovodInternalError as error:  # the job is over, and perhaps its store
-            if error.failure is None or error.failure.rank is None:
+            if error.failure is None:
                 raise
-            if error.failure.kind is FailureKind.LEFT and (missing := self._read_verdict()):
+            # A silent rank may have the store, which would then not answer.
+            if error.failure.kind is not FailureKind.SILENT and (missing := self._read_verdict()):
                 when = "before a rank gave up and ended the job"
                 raise RuntimeError(self._describe(missing, names_all, when)) from error
+            shown = self._membership.owner.job.rendezvous.shown
+            if error.failure.rank not in map(shown, comm.ranks):
+                raise
             text = f"Rank {error.failure.rank} failed to pass monitoredBarrier: {error}"
             raise type(error)(text, failure=error.failure) from None
         if missing := self._agree_on([] if is_full else self._find_missing(comm.size)):
@@ -57,7 +61,7 @@ class MonitoredBarrier:
         return json.loads(verdict)  # type: ignore[no-any-return]
 
     def _read_verdict(self) -> list[int]:
-        """A rank may have left because this barrier has failed there, and is not to blame."""
+        """A rank that has ended the job because this barrier has failed there is not to blame."""
         with contextlib.suppress(RuntimeError):
             if self._store.check([key := f"missing {self._count}"]):
                 return json.loads(self._store.get(key))  # type: ignore[no-any-return]
