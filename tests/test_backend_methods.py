@@ -272,6 +272,7 @@ def short_forms():
         lambda: group.broadcast(tensors[2], root=1, timeout=long),
         lambda: group.reduce(tensors[3], 2, most, long),
         lambda: group.allgather(parts[0], tensors[4], timeout=long),
+        lambda: group.allgather_coalesced([[each] for each in parts[4]], [tensors[4]]),
         lambda: group.gather(parts[1] if rank == 1 else [], tensors[4], root=1),
         lambda: group.scatter(tensors[5], parts[2] if rank == 1 else [], 1, long),
         lambda: group.reduce_scatter(tensors[6], parts[3], op=most),

@@ -148,8 +148,8 @@ class Group(_Base):  # type: ignore[misc]
         starts = [partial(operations.allgather, *pair) for pair in zip(outputs, inputs)]
         return self._run(Kind.ALLGATHER, starts, all_of(outputs), inputs, opts)
 
-    def allgather_coalesced(self, by_rank: Any, inputs: Tensors, opts: Any = _PLAIN) -> Work:
-        return self.allgather([list(each) for each in zip(*by_rank)], inputs, opts)
+    def allgather_coalesced(self, by_rank: Any, inputs: Tensors, *rest: Any, **named: Any) -> Work:
+        return self.allgather([list(each) for each in zip(*by_rank)], inputs, *rest, **named)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
         return self.all_gather_single_coalesced([output], [tensor], opts)
