@@ -5,7 +5,10 @@ import ctypes
 import gc
 import inspect
 import os
+import re
+import threading
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -248,3 +251,19 @@ def test_a_rank_that_has_destroyed_a_group_is_named(job, case):
         assert time.monotonic() - start < 30
         store.set("named", "")
     store.wait(["named"])
+
+
+@on_perseus
+def test_a_group_that_only_one_rank_has_destroyed_does_not_slow_the_others(job):
+    """They are slowed if the thread that waits for the other ranks wakes for each operation."""
+    group, before, count = dist.new_group(), set(threading.enumerate()), 1000
+    if dist.get_rank() == 0:
+        dist.destroy_process_group(group)
+    start = time.monotonic()
+    for _ in range(count):
+        dist.barrier()
+    for thread in set(threading.enumerate()) - before:
+        status = Path(f"/proc/self/task/{thread.native_id}/status").read_text()
+        wakings = int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[1])
+        assert wakings < count / 10 + 20 * (time.monotonic() - start)
+    dist.barrier()

@@ -24,6 +24,15 @@ Request refusal_of(const Request& request, const std::exception& error) {
   return refusal;
 }
 
+// For what may take hours while the job is at work. A thread in Engine::wait() is woken for every
+// operation, and so slows them all.
+void sleep_until_finished(const Operation& operation) {
+  for (Duration pause = kWatchInterval / 256; !operation.is_finished();) {
+    std::this_thread::sleep_for(pause);
+    pause = std::min(2 * pause, kWatchInterval);
+  }
+}
+
 }  // namespace
 
 Engine::Engine(Topology topology, const Options& options, Wiring wiring)
@@ -155,7 +164,9 @@ void Engine::retire_set(uint32_t id, uint32_t among, const WaitOptions& options)
   barrier.name = "removing a process set";
   barrier.set = among;
   barrier.closes_set = id;
-  wait(submit(barrier, true), options);
+  const OperationPtr closing = submit(barrier, !options.is_passive);
+  if (options.is_passive) sleep_until_finished(*closing);
+  wait(closing, options);
   Lock lock(mutex_);
   const std::vector<uint32_t> ids = sets_.with_parts(id);
   for (const uint32_t each : ids) {
