@@ -267,3 +267,12 @@ def test_a_group_that_only_one_rank_has_destroyed_does_not_slow_the_others(job):
         wakings = int(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status)[1])
         assert wakings < count / 10 + 20 * (time.monotonic() - start)
     dist.barrier()
+
+
+@on_perseus
+def test_groups_can_be_destroyed_when_no_thread_can_start(job):
+    """As in a handler of `atexit` on Python 3.12."""
+    dist.barrier(dist.new_group())
+    refusal = RuntimeError("can't create new thread at interpreter shutdown")
+    with mock.patch.object(threading.Thread, "start", side_effect=refusal):
+        dist.destroy_process_group()

@@ -80,8 +80,8 @@ class Future(torch.futures.Future):  # type: ignore[type-arg]
 def in_background(function: Callable[[], None]) -> threading.Thread:
     """On a thread of its own, since a future's callback may wait for another future."""
     thread = threading.Thread(target=function, name="perseus-future", daemon=True)
-    _helpers.add(thread)
     thread.start()
+    _helpers.add(thread)
     return thread
 
 

@@ -7,6 +7,7 @@ order, which NCCL needs, and share its threads and connections.
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 from datetime import timedelta
 from multiprocessing.util import Finalize
@@ -95,7 +96,9 @@ class Membership:
             while self._endings:
                 self._endings.pop()()
         elif not had_ended and self.owner.job.process_id == os.getpid():
-            futures.in_background(self._release)
+            # Python 3.12 starts none for `atexit`. The group then goes with the job.
+            with contextlib.suppress(RuntimeError):
+                futures.in_background(self._release)
 
     def _release(self) -> None:
         if self._number:
