@@ -1,9 +1,11 @@
 """The checks and the start line, where a program sums gradients itself."""
 
 import functools
+import gc
 import math
 import re
 import time
+import weakref
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from perseus.errors import NonFiniteGradientError
 from support import gpu
 from support.groups import raises, run_in_group
 from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
+from support.processes import wait_until
 from support.training import loss_of, network, sgd
 
 NAN_CHECK = {"PERSEUS_ALLREDUCE_NANCHECK": "1"}
@@ -173,6 +176,22 @@ def test_a_nan_in_one_shard_of_the_second_optimizer_in_a_mesh(pools):
         assert assert_stopped(trainer).endswith("of:\n  '4.bias', from rank 3")
 
     run(pools, program, GLOO_HOSTS, **NAN_CHECK)
+
+
+def test_the_nan_check_keeps_no_destroyed_group(pools):
+    """The default group would keep its store, and so the port that the next one needs."""
+
+    def program():
+        group, trainer = dist.new_group(), Trainer(network())
+        dist.all_reduce(torch.full((2,), math.nan), group=group)
+        assert_goes_on(trainer)
+        dist.all_reduce(torch.ones(2), group=group)
+        membership = weakref.ref(group.membership)
+        dist.destroy_process_group(group)
+        del group
+        assert wait_until(lambda: gc.collect() >= 0 and membership() is None, 10)
+
+    run(pools, program, **NAN_CHECK)
 
 
 @pytest.mark.parametrize("kind", ["GPU", "host"])

@@ -33,7 +33,7 @@ _Stage = tuple[int, str]  # the place of a group among a rank's, and the kind of
 
 
 class _Sum(NamedTuple):
-    group: Membership
+    group: weakref.ref[Membership]  # a destroyed group must let go of its store
     kind: Kind
     range: _Range
 
@@ -49,7 +49,7 @@ class _Origin(NamedTuple):
 class _Suspicion:
     """It holds for each optimizer until one of its steps has passed the check."""
 
-    groups: Groups
+    groups: Sequence[weakref.ref[Membership]]
     origin: _Origin
     cleared: weakref.WeakSet[Any] = dataclasses.field(default_factory=weakref.WeakSet)
 
@@ -60,17 +60,19 @@ class NanCheck:
         self._suspicion: _Suspicion | None = None
 
     def note_sum(self, group: Membership, kind: Kind, inputs: Sequence[torch.Tensor]) -> None:
-        self._sums.extend(_Sum(group, kind, each) for each in map(_range_of, inputs) if each)
+        ranges = filter(None, map(_range_of, inputs))
+        self._sums.extend(_Sum(weakref.ref(group), kind, each) for each in ranges)
 
     def before_update(self, optimizer: Any, groups: Groups) -> None:
         """`groups` are those that have summed something since the last step of any optimizer."""
         spoiled, origin = _spoiled_parameters(optimizer), self._review(groups)
         if groups and _on_any_rank(bool(spoiled) or any(origin), "NaN check", groups)[0]:
-            self._suspicion = _Suspicion(groups, origin)
+            self._suspicion = _Suspicion(list(map(weakref.ref, groups)), origin)
         suspicion = self._suspicion
         if suspicion is None or optimizer in suspicion.cleared:
             suspicion = _Suspicion((), origin)
-        is_found, present = _on_any_rank(bool(spoiled), "search for the NaN", suspicion.groups)
+        suspected = [group for each in suspicion.groups if (group := each())]
+        is_found, present = _on_any_rank(bool(spoiled), "search for the NaN", suspected)
         if is_found:
             own = {dist.get_rank(): (_names_of(spoiled), suspicion.origin)}
             nan_check.raise_if_any(_blame(sharing.gather(own, "report of the NaN", present)))
@@ -81,10 +83,10 @@ class NanCheck:
         spoiled: dict[_Stage, int] = {}
         may_overflow = False
         for number, (each, peak) in enumerate(zip(sums, _peaks([each.range for each in sums]))):
-            if each.group not in groups:
+            if (group := each.group()) is None or group not in groups:
                 continue
             if not math.isfinite(peak):
-                spoiled.setdefault((groups.index(each.group), each.kind.name), number)
+                spoiled.setdefault((groups.index(group), each.kind.name), number)
             # Later groups add to the sum, so all ranks of the job count.
             may_overflow |= peak * dist.get_world_size() > torch.finfo(each.range[0].dtype).max
         return _Origin(spoiled, may_overflow)
