@@ -178,6 +178,27 @@ def test_a_nan_in_one_shard_of_the_second_optimizer_in_a_mesh(pools):
     run(pools, program, GLOO_HOSTS, **NAN_CHECK)
 
 
+def test_ranks_that_only_pass_a_nan_on_are_not_named(pools):
+    """Under tensor parallelism the result of one sum goes into the next."""
+
+    def program():
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import parallel
+
+        plan = dict(zip("0246", [parallel.ColwiseParallel(), parallel.RowwiseParallel()] * 2))
+        model = parallel.parallelize_module(network(depth=4), init_device_mesh("cpu", (3,)), plan)
+        trainer, own = Trainer(model), dist.new_group([1])
+        model[0].weight.detach().to_local()[0] *= on(1, math.nan)
+        for _ in range(5 * (dist.get_rank() == 1)):  # so that its sums have higher numbers
+            dist.all_reduce(torch.ones(2), group=own)
+        trainer.backward()
+        with raises(NonFiniteGradientError) as caught:
+            trainer.step()
+        assert set(re.findall(r"rank (\d)", str(caught.value))) == {"1"}
+
+    run(pools, program, **NAN_CHECK)
+
+
 def test_the_nan_check_keeps_no_destroyed_group(pools):
     """The default group would keep its store, and so the port that the next one needs."""
 

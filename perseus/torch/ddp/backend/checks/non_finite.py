@@ -38,10 +38,17 @@ class _Sum(NamedTuple):
     range: _Range
 
 
+class _Place(NamedTuple):
+    """Of a sum among those of a rank since the last step."""
+
+    overall: int
+    in_stage: int  # which is the same on all ranks of the group
+
+
 class _Origin(NamedTuple):
     """What a rank has put into the sums since the last step."""
 
-    spoiled: dict[_Stage, int]  # the number of each stage's first input that was not finite
+    spoiled: dict[_Stage, _Place]  # of each stage's first input that was not finite
     may_overflow: bool
 
 
@@ -80,13 +87,15 @@ class NanCheck:
 
     def _review(self, groups: Groups) -> _Origin:
         sums = [self._sums.popleft() for _ in range(len(self._sums))]
-        spoiled: dict[_Stage, int] = {}
+        spoiled: dict[_Stage, _Place] = {}
+        counts: collections.Counter[_Stage] = collections.Counter()
         may_overflow = False
         for number, (each, peak) in enumerate(zip(sums, _peaks([each.range for each in sums]))):
             if (group := each.group()) is None or group not in groups:
                 continue
+            counts[stage := (groups.index(group), each.kind.name)] += 1
             if not math.isfinite(peak):
-                spoiled.setdefault((groups.index(group), each.kind.name), number)
+                spoiled.setdefault(stage, _Place(number, counts[stage]))
             # Later groups add to the sum, so all ranks of the job count.
             may_overflow |= peak * dist.get_world_size() > torch.finfo(each.range[0].dtype).max
         return _Origin(spoiled, may_overflow)
@@ -143,11 +152,14 @@ def _names_of(parameters: dict[int, torch.Tensor]) -> list[tuple[int, str]]:
 
 
 def _blame(reports: dict[int, tuple[list[tuple[int, str]], _Origin]]) -> dict[str, set[int]]:
-    """Only the first stage that had such inputs counts: in later ones, ranks pass on its result."""
+    """Only the first sum that had such inputs counts, since ranks may pass its result on."""
     origins = {rank: origin for rank, (_, origin) in reports.items()}
     firsts = [(n, stage) for each in origins.values() for stage, n in each.spoiled.items()]
     if firsts:
-        culprits = {rank for rank, each in origins.items() if min(firsts)[1] in each.spoiled}
+        stage = min(firsts)[1]
+        places = {r: x.spoiled[stage].in_stage for r, x in origins.items() if stage in x.spoiled}
+        first = min(places.values())
+        culprits = {rank for rank, place in places.items() if place == first}
     elif any(each.may_overflow for each in origins.values()):
         culprits = set()
     else:  # it has not come through a sum
