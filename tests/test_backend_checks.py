@@ -300,6 +300,22 @@ def test_a_slow_rank_is_named_once(pools, name):
     assert re.findall(r"step (\d+): rank (\d) on host .* is slow", printed) == [("8", "2")]
 
 
+def test_a_slow_rank_is_named_after_some_have_made_steps_of_their_own(pools):
+    def program():
+        pair, trainer = dist.new_group([0, 1]), Trainer(network())
+        for _ in range(3 * (dist.get_rank() < 2)):
+            dist.all_reduce(torch.ones(2), group=pair)
+            assert_goes_on(trainer)
+        trainer = FlatShards()
+        for _ in range(8):
+            time.sleep(0.03 + 0.12 * (dist.get_rank() == 2))
+            assert_goes_on(trainer)
+
+    printed = run(pools, program, **PERF_CHECK)
+    assert re.findall(r"rank (\d) on host .* is slow", printed) == ["2"]
+    assert "leaves out" not in printed
+
+
 def test_with_no_check_nothing_is_looked_at(pools):
     def program():
         trainer = FlatShards()

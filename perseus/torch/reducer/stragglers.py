@@ -40,6 +40,12 @@ def find(times: Mapping[int, tuple[float, float]]) -> Iterator[tuple[int, float]
             yield rank, usual
 
 
+def is_due(job: Job, steps: int) -> bool:
+    """Whether ranks that have made so many steps together compare their times now."""
+    interval = job.settings.perf_check_steps
+    return bool(interval) and steps % interval == 0 and steps > _FEWEST_STEPS
+
+
 class Stopwatch:
     def __init__(self) -> None:
         self._key: object = None
@@ -49,13 +55,14 @@ class Stopwatch:
             name = f"{context.label}.perf check"
             collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, comm=context.comm)
 
-        self.lap(context.job, context.comm, compare)
+        if self.lap(context.job, context.comm) and is_due(context.job, self._steps):
+            self.report(context.job, context.comm, compare)
 
-    def lap(self, job: Job, comm: Communicator, compare: _Compare) -> None:
-        """`compare` takes the maximum of a table in place, over some or all ranks of `comm`."""
+    def lap(self, job: Job, comm: Communicator) -> bool:
+        """Returns whether steps are timed at all."""
         interval = job.settings.perf_check_steps
         if not interval or comm.size == 1:
-            return
+            return False
         # After a join the ranks have made different numbers of steps, so they count anew.
         if self._key != (comm, job.comms.joins):
             self._key, self._steps, self._last = (comm, job.comms.joins), 0, 0.0
@@ -66,10 +73,10 @@ class Stopwatch:
             self._own_times.append(now - self._last)
         self._last = now
         self._steps += 1
-        if self._steps % interval == 0 and len(self._own_times) >= _FEWEST_STEPS:
-            self._report(job, comm, compare)
+        return True
 
-    def _report(self, job: Job, comm: Communicator, compare: _Compare) -> None:
+    def report(self, job: Job, comm: Communicator, compare: _Compare) -> None:
+        """`compare` takes the maximum of a table in place, over some or all ranks of `comm`."""
         gpu = job.engine.first_gpu()
         # A table with a row for each rank. That of a rank which has joined stays negative.
         table = torch.full((comm.size, 3), -1.0, dtype=torch.float64, device="cpu")

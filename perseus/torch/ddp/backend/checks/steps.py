@@ -16,7 +16,7 @@ from perseus.torch.ddp.backend import operations
 from perseus.torch.ddp.backend.checks import sharing
 from perseus.torch.ddp.backend.checks.non_finite import NanCheck
 from perseus.torch.ddp.backend.membership import Membership
-from perseus.torch.reducer.stragglers import Stopwatch
+from perseus.torch.reducer.stragglers import Stopwatch, is_due
 
 _SUMS = Kind.ALLREDUCE, Kind.REDUCESCATTER
 
@@ -27,6 +27,8 @@ class Checks:
     def __init__(self) -> None:
         self._groups: list[weakref.ref[Membership]] = []  # in the order in which they were made
         self._used: weakref.WeakSet[Membership] = weakref.WeakSet()  # since the last step
+        # For each group, since a rank may also make steps without some of its groups.
+        self._steps: weakref.WeakKeyDictionary[Membership, int] = weakref.WeakKeyDictionary()
         self._nan_check = NanCheck()
         self._stopwatches: weakref.WeakKeyDictionary[Job, Stopwatch] = weakref.WeakKeyDictionary()
 
@@ -52,9 +54,12 @@ class Checks:
         live = self._live_groups()
         used = [each for each in live if each in self._used]
         self._used.clear()
+        self._steps.update({each: self._steps.get(each, 0) + 1 for each in used})
         for job in dict.fromkeys(each.owner.job for each in used):
-            compare = functools.partial(_compare, [x for x in used if x.owner.job is job])
-            self._stopwatches.setdefault(job, Stopwatch()).lap(job, job.comms.world, compare)
+            stopwatch = self._stopwatches.setdefault(job, Stopwatch())
+            due = [x for x in used if x.owner.job is job and is_due(job, self._steps[x])]
+            if stopwatch.lap(job, job.comms.world) and due:
+                stopwatch.report(job, job.comms.world, functools.partial(_compare, due))
         if any(each.owner.job.settings.nan_check for each in live):
             self._nan_check.before_update(optimizer, used)
 
