@@ -44,7 +44,7 @@ class MonitoredBarrier:
                 when = "before a rank gave up and ended the job"
                 raise RuntimeError(self._describe(missing, names_all, when)) from error
             shown = self._membership.owner.job.rendezvous.shown
-            if error.failure.rank not in map(shown, comm.ranks):
+            if error.failure.rank not in [shown(rank) for rank in comm.ranks]:
                 raise
             text = f"Rank {error.failure.rank} failed to pass monitoredBarrier: {error}"
             raise type(error)(text, failure=error.failure) from None
