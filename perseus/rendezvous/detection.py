@@ -57,7 +57,8 @@ def detect(environment: Mapping[str, str]) -> Launch:
     tasks = slurm_task.variable_of_count(environment)
     has_tasks = tasks is not None and environment[tasks] != "1"
     # A script under srun often sets torch's variables itself, but not to say that it is alone.
-    srun_wins = has_tasks and (pmi.is_offered(environment) or environment.get("WORLD_SIZE") == "1")
+    has_pmi = pmi.is_offered(environment) and not _has_more_ranks(environment, tasks or "")
+    srun_wins = has_tasks and (has_pmi or environment.get("WORLD_SIZE") == "1")
     if _is_by_torchrun(environment, by_perseusrun or by_horovodrun or by_mpirun or srun_wins):
         return _numbered(Launcher.TORCHRUN, environment, "RANK", "WORLD_SIZE")
     if by_perseusrun:
@@ -98,12 +99,21 @@ def _is_by_torchrun(environment: Mapping[str, str], has_other_launcher: bool) ->
         return False
     if "TORCHELASTIC_RUN_ID" in environment:  # torchrun may itself run under another launcher
         return True
-    if settings.AGENT_VARIABLE in environment and place == [
-        environment.get(name) for name in ("HOROVOD_RANK", "HOROVOD_SIZE")
-    ]:
-        return False  # perseusrun sets them too
+    if settings.AGENT_VARIABLE in environment:  # perseusrun sets them too, over any leftover
+        if place == [environment.get(name) for name in ("HOROVOD_RANK", "HOROVOD_SIZE")]:
+            return False
+        if _has_more_ranks(environment, "HOROVOD_SIZE"):
+            return True
     # Beside another launcher they may be a leftover of a cluster manager.
     return bool(is_wanted) or not has_other_launcher
+
+
+def _has_more_ranks(environment: Mapping[str, str], launched: str) -> bool:
+    """By torch's count than by that variable's, as when each launched process spawns several."""
+    names = ("WORLD_SIZE", launched)
+    if not all(environment.get(name, "").isdecimal() for name in names):
+        return False
+    return whole_number(environment, names[0]) > whole_number(environment, names[1])
 
 
 def _refuse_other_jobs(environment: Mapping[str, str]) -> None:

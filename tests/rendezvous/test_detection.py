@@ -25,6 +25,7 @@ JOBS = {
     f"{STEP} RANK=0 WORLD_SIZE=1": Launch(Launcher.SRUN, 2, 4),
     f"{STEP} RANK=9 WORLD_SIZE=16": Launch(Launcher.TORCHRUN, 9, 16),
     f"{STEP} PMI_SIZE=4 PMI_RANK=2 RANK=2 WORLD_SIZE=4": Launch(Launcher.SRUN, 2, 4),
+    f"{STEP} PMI_SIZE=4 PMI_RANK=2 RANK=5 WORLD_SIZE=8": Launch(Launcher.TORCHRUN, 5, 8),
     f"{STEP} PMIX_RANK=2 PMIX_NAMESPACE=slurm.pmix.1.0": Launch(Launcher.SRUN, 2, 4),
     f"{STEP} PMI_SIZE=9 PMI_RANK=0 PMI_JOBID=1.7": Launch(Launcher.SRUN, 2, 4),
     f"{STEP} PMIX_RANK=7 PMIX_NAMESPACE=prterun-a-1@1": Launch(Launcher.MPIRUN, 7, None),
@@ -41,6 +42,9 @@ JOBS = {
     f"{PERSEUSRUN} PERSEUS_USE_DDP_LAUNCHER=1": Launch(Launcher.PERSEUSRUN, 1, 3),
     f"{PERSEUSRUN} PERSEUS_USE_DDP_LAUNCHER=0": Launch(Launcher.PERSEUSRUN, 1, 3),
     f"{PERSEUSRUN} {TORCHRUN}": Launch(Launcher.TORCHRUN, 5, 6),
+    f"{PERSEUSRUN} RANK=3 WORLD_SIZE=6": Launch(Launcher.TORCHRUN, 3, 6),
+    f"{PERSEUSRUN} RANK=0 WORLD_SIZE=1": Launch(Launcher.PERSEUSRUN, 1, 3),
+    f"{AGENT} {OPEN_MPI} RANK=3 WORLD_SIZE=6": Launch(Launcher.TORCHRUN, 3, 6),
     f"{AGENT} {OPEN_MPI}": Launch(Launcher.MPIRUN, 1, 3),
 }
 

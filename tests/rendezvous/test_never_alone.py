@@ -118,6 +118,12 @@ def test_two_ddp_jobs_on_one_host_and_the_users_own_port():
     assert [f"port {port}\n" in each for each in outputs] == [True, False, False]
 
 
+def test_a_rank_of_perseusrun_that_starts_several():
+    spawn = 'export WORLD_SIZE=2; RANK=0 "$@" & RANK=1 "$@"; wait'
+    job = launchers.run_perseusrun("-np", 1, "sh", "-c", spawn, "sh", *counting("hvd"))
+    assert printed(job.succeed()) == lines("hvd", [0, 1])
+
+
 @pytest.mark.parametrize("order", [("import", "gloo", _OWN_BACKEND, "hvd"), ("hvd", _OWN_BACKEND)])
 def test_init_process_group_under_mpirun(get_network, order):
     commands = launchers.mpirun_on_hosts(get_network(), (0, 0, 1), counting(*order))
