@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import math
 from collections.abc import Sequence
 
@@ -71,9 +72,21 @@ def _networks(by_rank: Sequence[AgentHandle]) -> dict[str, tuple[str, dict[str, 
     agents = {each.hello["machine"]: each for each in by_rank}
     if len(agents) == 1:
         return dict.fromkeys(agents, ("127.0.0.1", {}))
-    networks = {key: (x.hello["address"], x.hello["for_gloo"]) for key, x in agents.items()}
-    if agents.pop(machine_id(), None):  # which no link to the launcher leaves
-        other = next(iter(agents.values()))
-        own = interfaces.address_towards(other.hello["address"] or other.name) or ""
+    has_own = agents.pop(machine_id(), None)  # which no link to the launcher leaves
+    networks = {key: _network_of(agent) for key, agent in agents.items()}
+    if has_own:
+        key, other = next(iter(agents.items()))
+        own = interfaces.address_towards(networks[key][0] or other.name) or ""
         networks[machine_id()] = own, interfaces.for_gloo(own)
     return networks
+
+
+def _network_of(agent: AgentHandle) -> tuple[str, dict[str, str]]:
+    """A tunnel, or a stand-in for ssh such as `kubectl exec`, tells the agent no address."""
+    if agent.hello["address"]:
+        return agent.hello["address"], agent.hello["for_gloo"]
+    for address in interfaces.resolve(agent.name):
+        for name, addresses in agent.hello["interfaces"].items():
+            if address in addresses and not ipaddress.ip_address(address).is_loopback:
+                return address, {"GLOO_SOCKET_IFNAME": name}
+    return "", {}

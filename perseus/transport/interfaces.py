@@ -71,6 +71,14 @@ def address_towards(name: str) -> str | None:
     return None
 
 
+def is_outside(address: str) -> bool:
+    """Whether the text is an address of this host that another might reach."""
+    with contextlib.suppress(ValueError):
+        parsed = ipaddress.ip_address(address)
+        return not parsed.is_loopback and is_this_host(address)
+    return False
+
+
 def is_this_host(name: str) -> bool:
     if name.lower() in ("localhost", socket.gethostname().lower()):
         return True

@@ -2,6 +2,7 @@
 
 import http.server
 import importlib.util
+import os
 import sys
 import textwrap
 import threading
@@ -104,6 +105,26 @@ def test_a_stock_ddp_script_under_perseusrun(cluster, options):
         slots = ",".join(f"{host.address}:{n + 1}" for n, host in enumerate(cluster.hosts[:2]))
     output = cluster.perseusrun(*options, "-np", 3, "-H", slots, *counting("gloo")).succeed()
     assert printed(output) == lines("gloo", [0, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "connection",
+    ["", "127.0.0.1 1 127.0.0.1 22", pytest.param("UNKNOWN 1 UNKNOWN 1", marks=pytest.mark.slow)],
+    ids=["kubectl exec", "tunnel", "ProxyCommand"],
+)
+def test_a_stock_ddp_script_where_ssh_tells_no_address(get_network, tmp_path, connection):
+    network = get_network()
+    first, second, launcher = network.hosts[:3]
+    (tmp_path / "ssh").write_text(
+        '#!/bin/sh\n[ "$1" = -G ] && exit\nshift $(($# - 2))\n'
+        f'SSH_CONNECTION="{connection}" exec {network.remote_shell} "$@"\n'
+    )
+    (tmp_path / "ssh").chmod(0o755)
+    command = launchers.perseusrun(2, ["-H", f"{first.address},{second.address}"])[0]
+    job = Processes(
+        [launcher.command(*command, *counting("gloo"))], PATH=f"{tmp_path}:{os.environ['PATH']}"
+    )
+    assert printed(job.succeed(40)) == lines("gloo", [0, 0])
 
 
 def test_two_ddp_jobs_on_one_host_and_the_users_own_port():

@@ -34,10 +34,11 @@ class Service:
     def __init__(
         self, loop: Loop, link: Link, directory: Path, input_fd: int | None, address: str
     ) -> None:
-        """`address` is this host's end of the link to the launcher, if that is known."""
+        """`address` is what is known of this host's end of the link, which may be a tunnel."""
         self._held_port = between_hosts.hold_port()
         self._for_torch = {
-            "address": address,
+            "address": address if interfaces.is_outside(address) else "",
+            "interfaces": interfaces.addresses_by_interface(),
             "port": self._held_port.getsockname()[1],
             "for_gloo": interfaces.for_gloo(address),
         }
