@@ -13,7 +13,7 @@ import torch.distributed as dist
 from perseus import settings
 from perseus.errors import SettingsError
 from perseus.rendezvous import detection, torch_store
-from perseus.rendezvous.base import Rendezvous
+from perseus.rendezvous.base import SPARE_DESCRIPTORS, Rendezvous
 from perseus.transport import between_hosts, interfaces, resources
 from perseus.transport.placement import Placement, machine_id
 
@@ -22,7 +22,12 @@ _LOOPBACK = "127.0.0.1"
 
 def open_store(rendezvous: Rendezvous, given: Mapping[str, str], rank: int) -> dist.Store:
     """All ranks call this, each with its rank in torch's group. It sets torchrun's variables."""
-    cards = rendezvous.everyone(lambda: {"rank": rank, "machine": machine_id()})
+
+    def introduce() -> dict[str, Any]:
+        resources.require_descriptors(SPARE_DESCRIPTORS)  # or this host would seem another
+        return {"rank": rank, "machine": machine_id()}
+
+    cards = rendezvous.everyone(introduce)
     if sorted(card["rank"] for card in cards) != list(range(rendezvous.size)):
         raise SettingsError(
             f"the launcher started {rendezvous.size} ranks, but init_process_group() was not given "
@@ -30,20 +35,25 @@ def open_store(rendezvous: Rendezvous, given: Mapping[str, str], rank: int) -> d
         )
     placement = Placement(rendezvous.rank, Placement.leaders_of(x["machine"] for x in cards))
     master, own = _find_addresses(rendezvous, placement, given)
-    servers: list[dist.TCPStore] = []
+    stores: list[dist.TCPStore] = []
 
     def serve() -> dict[str, Any] | None:
         if placement.rank != 0:
             return None
         port = detection.whole_number(given, "MASTER_PORT") if "MASTER_PORT" in given else 0
-        servers.append(torch_store.serve(master, port, placement.size))
-        return {"port": servers[0].port, "prefix": secrets.token_hex(8)}
+        stores.append(torch_store.serve(master, port, placement.size))
+        return {"port": stores[0].port, "prefix": secrets.token_hex(8)}
+
+    def connect() -> dict[str, str]:
+        resources.require_descriptors(1 + SPARE_DESCRIPTORS)  # torch would try again for minutes
+        if not stores:
+            stores.append(dist.TCPStore(master, server["port"]))
+        return interfaces.for_gloo(own)
 
     server = rendezvous.everyone(serve)[0]
-    store = servers[0] if servers else dist.TCPStore(master, server["port"])
-    variables = {**placement.for_torch(master, server["port"]), "RANK": str(rank)}
-    _export({**variables, **interfaces.for_gloo(own)}, given)
-    return dist.PrefixStore(server["prefix"], store)  # an earlier group's may be on that port
+    for_gloo = rendezvous.everyone(connect)[placement.rank]
+    _export({**placement.for_torch(master, server["port"]), "RANK": str(rank), **for_gloo}, given)
+    return dist.PrefixStore(server["prefix"], stores[0])  # an earlier group's may be on that port
 
 
 def _export(variables: Mapping[str, str], given: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """Starts that go wrong end at once, with the cause."""
 
 import contextlib
+import itertools
 import os
 import re
 import resource
@@ -13,6 +14,9 @@ import torch.distributed as dist
 
 import perseus.torch.horovod as hvd
 from perseus.errors import StartError
+from perseus.rendezvous import detection, for_torch
+from perseus.runtime import current
+from perseus.torch.ddp import launching
 from support import counting_program, launchers, warm
 from support.counting_program import lines, printed
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
@@ -105,6 +109,31 @@ def _start_with_ever_more_room(culprit, room):
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size()
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 8
     return errors, longest
+
+
+def _open_stores_with_ever_more_room(culprit):
+    rendezvous, errors, before = launching._InJob(current.job()), [], dict(os.environ)
+    is_culprit = hvd.rank() == culprit
+    for count in itertools.count():
+        try:
+            with room_for_descriptors(count) if is_culprit else contextlib.nullcontext():
+                store = for_torch.open_store(rendezvous, {}, hvd.rank())
+            break
+        except StartError as error:
+            errors.append(str(error))
+    hvd.barrier()
+    del store
+    os.environ.clear()
+    os.environ.update(before)
+    detection.exported.clear()
+    return errors
+
+
+@pytest.mark.parametrize("culprit", [0, 2])
+def test_a_rank_that_runs_short_in_init_process_group_is_named(pools, culprit):
+    by_rank = pools[GLOO_HOSTS].configure().run(_open_stores_with_ever_more_room, culprit)
+    assert by_rank[0] and all(each == by_rank[0] for each in by_rank)
+    assert all(re.match(rf"rank {culprit} .*: out of file descriptors", x) for x in by_rank[0])
 
 
 @pytest.mark.parametrize("culprit", [0, pytest.param(1, marks=pytest.mark.slow), 2])
