@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import socket
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -13,7 +14,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from perseus.errors import StartError
-from perseus.rendezvous.base import START_TIMEOUT_SECONDS, Rendezvous
+from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, START_TIMEOUT_SECONDS, Rendezvous
 from perseus.rendezvous.polling import PollingRendezvous
 from perseus.transport import resources
 
@@ -79,7 +80,7 @@ def through_master(
     _require_distributed()
     launcher_hosts = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     try:
-        store = _tcp_store(address, port, size if rank == 0 and not launcher_hosts else 0)
+        store = _tcp_store(address, port, rank, size if rank == 0 and not launcher_hosts else 0)
     except (RuntimeError, OSError) as error:
         raise StartError(
             f"rank {rank} cannot use the store at {address}:{port}: {error}"
@@ -91,10 +92,10 @@ def through_master(
 
 
 @functools.cache  # so that a second init() cannot race with the first one's store closing
-def _tcp_store(address: str, port: int, served: int) -> dist.Store:
+def _tcp_store(address: str, port: int, rank: int, served: int) -> dist.Store:
     if served:
         return serve(address, port, served)
-    _await_listener(address, port)
+    _await_listener(address, port, speaks_up=rank < 2)
     return dist.TCPStore(address, port, timeout=_TIMEOUT)
 
 
@@ -106,15 +107,20 @@ def serve(address: str, port: int, ranks: int) -> dist.TCPStore:
     )
 
 
-def _await_listener(address: str, port: int) -> None:
+def _await_listener(address: str, port: int, speaks_up: bool) -> None:
     """The store's own attempts to connect do not hear Ctrl-C."""
-    deadline = time.monotonic() + START_TIMEOUT_SECONDS
+    started = time.monotonic()
     while True:
         try:
             return socket.create_connection((address, port), 5).close()
         except OSError as error:
-            if resources.is_shortage(error) or time.monotonic() > deadline:
+            waited = time.monotonic() - started
+            if resources.is_shortage(error) or waited > START_TIMEOUT_SECONDS:
                 raise
+            if speaks_up and waited > SECONDS_BEFORE_A_NOTICE:
+                speaks_up = False
+                where = f"{address}:{port}, which rank 0 or torchrun keeps ({error})"
+                print(f"perseus: init() is waiting for the store at {where}", file=sys.stderr)
             time.sleep(_PAUSE)
 
 

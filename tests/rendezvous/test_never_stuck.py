@@ -14,9 +14,10 @@ import torch.distributed as dist
 
 import perseus.torch.horovod as hvd
 from perseus.errors import StartError
-from perseus.rendezvous import detection, for_torch
+from perseus.rendezvous import detection, for_torch, torch_store
 from perseus.runtime import current
 from perseus.torch.ddp import launching
+from perseus.transport import between_hosts
 from support import counting_program, launchers, warm
 from support.counting_program import lines, printed
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
@@ -64,6 +65,15 @@ print("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"], "total", total)
     agent = [warm.python(), "-m", "torch.distributed.run", *options, warm.python(), "-c", script]
     output = Processes([agent, agent]).succeed()
     assert "restarts 0 total 2.0" in output and "restarts 1 total 2.0" in output
+
+
+def test_a_line_says_where_rank_0_is_awaited(monkeypatch, capsys):
+    monkeypatch.setattr(torch_store, "SECONDS_BEFORE_A_NOTICE", 0.05)
+    monkeypatch.setattr(torch_store, "START_TIMEOUT_SECONDS", 0.5)
+    with between_hosts.hold_port() as held, pytest.raises(StartError, match="cannot use the store"):
+        port = held.getsockname()[1]
+        torch_store.through_master({}, "127.0.0.1", port, 1, 2, None)
+    assert capsys.readouterr().err.count(f"waiting for the store at 127.0.0.1:{port}") == 1
 
 
 @contextlib.contextmanager
