@@ -18,8 +18,12 @@ _MPI_RANKS = (
     *("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID"),
     *("PALS_RANKID", "ALPS_APP_PE", "JSM_NAMESPACE_RANK"),  # of Cray's and IBM's launchers
 )
-# Signs of a job, with their values in a job of one. Not RANK, which scripts have other uses for.
-_ALONE = {"HOROVOD_SIZE": "1", "HOROVOD_RANK": "0", "WORLD_SIZE": "1", "SLURM_PROCID": "0"}
+# Signs of a job, with their values in a job of one.
+_ALONE = {
+    **dict.fromkeys(("HOROVOD_SIZE", "HOROVOD_LOCAL_SIZE", "HOROVOD_CROSS_SIZE"), "1"),
+    **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1"),
+    **dict.fromkeys(("HOROVOD_RANK", "SLURM_PROCID"), "0"),
+}
 
 # What this process has put in its own environment for torch. It says nothing of the launcher.
 exported: dict[str, str] = {}
@@ -122,7 +126,9 @@ def _refuse_other_jobs(environment: Mapping[str, str]) -> None:
             f"PERSEUS_USE_DDP_LAUNCHER is 0, but WORLD_SIZE is {environment['WORLD_SIZE']} and "
             "there is no mpirun or perseusrun, so each rank would train alone: unset the variable"
         )
-    for name, alone in _ALONE.items():
+    # Scripts have other uses for a lone RANK.
+    signs = _ALONE | {"RANK": "0"} if "MASTER_ADDR" in environment else _ALONE
+    for name, alone in signs.items():
         if environment.get(name, alone) != alone:
             raise StartError(
                 f"{name} is {quote(environment[name])}, but nothing says how to reach the job's "

@@ -59,6 +59,7 @@ def test_a_job(text):
     [
         "",
         "RANK=8",
+        "RANK=0 MASTER_ADDR=a",
         "RANK=0 WORLD_SIZE=1",
         "HOROVOD_RANK=0 HOROVOD_SIZE=1",
         "SLURM_JOB_ID=1 SLURM_NTASKS=4 SLURM_PROCID=0",
@@ -71,7 +72,12 @@ def test_a_lone_process(text):
 
 
 @pytest.mark.parametrize(
-    "text", [HOROVOD, "HOROVOD_SIZE=2", "HOROVOD_RANK=1", "WORLD_SIZE=2", "SLURM_PROCID=1"]
+    "text",
+    [
+        *(HOROVOD, "HOROVOD_SIZE=2", "HOROVOD_RANK=1", "WORLD_SIZE=2", "SLURM_PROCID=1"),
+        *("HOROVOD_LOCAL_SIZE=2", "HOROVOD_CROSS_SIZE=2", "LOCAL_WORLD_SIZE=2"),
+        "RANK=1 MASTER_ADDR=a",
+    ],
 )
 def test_a_job_that_cannot_be_joined(text):
     with pytest.raises(StartError, match=r"would train alone\. Start the job with perseusrun"):
