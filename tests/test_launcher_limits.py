@@ -108,6 +108,11 @@ def test_hosts_and_files(refusal, words, complaint):
     assert complaint in refusal(*words)
 
 
+def test_little_is_quoted_of_a_command_that_cannot_run():
+    output = run_perseusrun("-np", 1, "x" * 100_000).finish().output
+    assert "cannot run 'xxx" in output and len(output) < 500
+
+
 def test_a_pipe_is_read_if_it_ends(refusal, tmp_path, monkeypatch):
     os.mkfifo(pipe := tmp_path / "pipe")
     with subprocess.Popen(["sh", "-c", '(echo a; sleep 0.1; echo b:2) >"$0"', pipe]):

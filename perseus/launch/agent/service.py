@@ -12,6 +12,7 @@ from perseus import __version__
 from perseus.launch.agent import STOP_SECONDS, addressees, current_folder, family
 from perseus.launch.agent.ranks import Ranks
 from perseus.launch.agent.relay import Relay
+from perseus.quoting import quote
 from perseus.settings import AGENT_VARIABLE, RENDEZVOUS_VARIABLE
 from perseus.transport import between_hosts, interfaces, resources
 from perseus.transport.loop import Loop
@@ -113,7 +114,7 @@ class Service:
                 )
             except OSError as error:
                 code = 127 if isinstance(error, FileNotFoundError) else 126
-                text = f"cannot run {order['command'][0]!r}: {error.strerror}"
+                text = f"cannot run {quote(order['command'][0])}: {error.strerror}"
                 return self._link.send({"kind": "error", "text": text, "code": code})
             finally:
                 os.close(input_fd)
