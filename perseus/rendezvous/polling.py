@@ -2,7 +2,11 @@
 
 Such a store outlives a job, and holds the keys of earlier ones: torchrun keeps it when it restarts
 the ranks, and its count of restarts differs between nodes. So the ranks agree on a new prefix by
-handshake. Each leaves a nonce under its rank, and rank 0 leaves the prefix under each nonce.
+handshake. Rank 0 posts a roll call, each rank signs it with a nonce, and rank 0 leaves the prefix
+under each nonce.
+
+torchrun may also restart one node while the others wait here. So a rank signs every call that it
+sees, and rank 0 calls twice: an early signer may have been killed before the last rank came.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ import itertools
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, GlooRendezvous, place_among
@@ -39,33 +43,41 @@ class PollingRendezvous(GlooRendezvous):
         self.rank, self.size = place_among(members, rank, size), len(members)
         self._store = store
         self._job = "all" if members == list(range(size)) else _digest(members)
-        self.prefix = secrets.token_hex(12) if self.rank == 0 else ""
-        self._answered: set[bytes] = set()
+        self.prefix = ""
+        self._call = ""  # the last that this rank has posted or signed
 
     def allgather(self, message: bytes) -> list[bytes]:
-        self.prefix = self.prefix or self._ask_for_prefix()
+        self.prefix = self.prefix or (self._call_roll() if self.rank == 0 else self._await_prefix())
         self._store.put(self._key("from", self.rank), message)
         return self._combine() if self.rank == 0 else self._read_combined()
 
     def _key(self, what: str, rank: int) -> str:
         return f"{self.prefix}/{self.rounds}/{what}/{rank}"
 
-    def _ask_for_prefix(self) -> str:
-        nonce = secrets.token_hex(12)
-        self._store.put(f"hello/{self._job}/{self.rank}", nonce.encode())
-        return self._gather({0: f"answer/{nonce}"})[0].decode()
+    def _call_roll(self) -> str:
+        for _ in range(2):
+            self._call = secrets.token_hex(12)
+            self._store.put(f"call/{self._job}", self._call.encode())
+            nonces = self._gather({rank: f"{self._call}/{rank}" for rank in range(1, self.size)})
+        prefix = secrets.token_hex(12)
+        for nonce in nonces.values():
+            self._store.put(f"answer/{nonce.decode()}", prefix.encode())
+        return prefix
 
-    def _answer(self, ranks: Iterable[int]) -> None:
-        """Nobody reads the answer to an old nonce, and its rank stays among these."""
-        for rank in ranks if self.rounds == 1 else ():
-            nonce = self._store.get(f"hello/{self._job}/{rank}")
-            if nonce and nonce not in self._answered:
-                self._answered.add(nonce)
-                self._store.put(f"answer/{nonce.decode()}", self.prefix.encode())
+    def _await_prefix(self) -> str:
+        nonce = secrets.token_hex(12)
+
+        def sign() -> None:
+            call = (self._store.get(f"call/{self._job}") or b"").decode()
+            if call != self._call:
+                self._call = call
+                self._store.put(f"{call}/{self.rank}", nonce.encode())
+
+        return self._gather({0: f"answer/{nonce}"}, sign)[0].decode()
 
     def _combine(self) -> list[bytes]:
         ranks = range(self.size)
-        found = self._gather({rank: self._key("from", rank) for rank in ranks}, self._answer)
+        found = self._gather({rank: self._key("from", rank) for rank in ranks})
         messages = [found[rank] for rank in ranks]
         self._store.put(self._key("all", 0), json.dumps([x.decode() for x in messages]).encode())
         # This rank may keep the store, and be about to raise and exit.
@@ -78,9 +90,9 @@ class PollingRendezvous(GlooRendezvous):
         return [text.encode() for text in json.loads(combined)]
 
     def _gather(
-        self, keys: dict[int, str], meanwhile: Callable[[list[int]], object] = len
+        self, keys: dict[int, str], meanwhile: Callable[[], None] = lambda: None
     ) -> dict[int, bytes]:
-        """By rank, the value of its key. `meanwhile` gets the ranks that are still missing."""
+        """By rank, the value of its key."""
         found: dict[int, bytes] = {}
         has_complained = False
         for waited in self._turns():
@@ -89,19 +101,22 @@ class PollingRendezvous(GlooRendezvous):
             missing = sorted(keys.keys() - found)
             if not missing:
                 break
-            meanwhile(missing)
+            meanwhile()
             if waited > self.patience:
                 raise self.gave_up_on(self._silent_ranks() or missing)
-            # Rank 1 speaks up for a rank 0 that has not come.
             if waited > SECONDS_BEFORE_A_NOTICE and not has_complained:
                 has_complained = True
-                if self.rank == (0 if self.prefix else 1):
+                # Rank 1 speaks up for a rank 0 that has not come.
+                if self.rank == 0 or (self.rank == 1 and not (self.prefix or self._silent_ranks())):
                     self.say_who_is_awaited(missing)
         return found
 
     def _silent_ranks(self) -> list[int]:
-        ranks = range(self.size) if self.prefix else ()
-        return [rank for rank in ranks if self._store.get(self._key("from", rank)) is None]
+        if self.prefix:
+            keys = {rank: self._key("from", rank) for rank in range(self.size)}
+        else:
+            keys = {rank: f"{self._call}/{rank}" for rank in range(1, self.size) if self._call}
+        return [rank for rank, key in keys.items() if self._store.get(key) is None]
 
     def _turns(self) -> Iterator[float]:
         """The seconds waited so far. Polling hears Ctrl-C, unlike the waits of torch's stores."""

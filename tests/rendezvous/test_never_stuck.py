@@ -40,9 +40,10 @@ def test_a_restart_whose_count_differs_between_nodes():
         return Processes(commands, **job, TORCHELASTIC_USE_AGENT_STORE="True")
 
     assert printed(attempt(0, 0).succeed()) == lines("hvd", [0, 1])
-    hello = store.get("perseus/hello/all/1")
+    signature = f"perseus/{store.get('perseus/call/all').decode()}/1"
+    nonce = store.get(signature)
     begun = attempt(None, 0)
-    assert wait_until(lambda: store.get("perseus/hello/all/1") != hello, 60)
+    assert wait_until(lambda: store.get(signature) != nonce, 60)
     begun.stop()
     assert printed(attempt(0, 1).succeed(60)) == lines("hvd", [0, 1])
 
