@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 
@@ -15,7 +16,7 @@ WHERE = ["sh", "-c", "echo at $HOROVOD_RANK $(hostname) $(nproc)"]
 # What Intel MPI 2021.19 says of itself. It then shows what it was given, and fails.
 RECORDER = """#!/bin/sh
 [ "$1" = --version ] && exec echo "Intel(R) MPI Library for Linux* OS, Version 2021.19"
-echo "given $* pin=$I_MPI_PIN"
+echo "by $I_MPI_HYDRA_BOOTSTRAP, given $* pin=$I_MPI_PIN"
 [ "$3" = -machinefile ] && cat "$4"
 exit 3
 """
@@ -40,6 +41,7 @@ def test_what_intels_mpirun_is_told(tmp_path, words, expected):
     flags = "--mpi", "-np", 3, "-H", "127.0.0.1:2,127.0.0.2:5", "--mpi-args", words
     job = run_perseusrun(*flags, "true", PATH=f"{tmp_path}:{os.environ['PATH']}").finish()
     assert job.codes == [3] and re.search(expected, job.output), job.output
+    assert "by ssh" in job.output
     assert ("no effect, since --mpi-args names hosts" in job.output) == ("-hosts" in words)
 
 
@@ -92,3 +94,9 @@ def test_a_job_on_intel_mpi(cluster, intel):
     job = cluster.perseusrun("--mpi", "-np", 3, "-H", "alpha,beta:2", *command, **intel)
     assert "3 ranks on 2 hosts; transport shared memory and MPI" in job.succeed()
     assert "3 ranks" in Processes([["mpirun", "-np", 3, *command]], **intel).succeed()
+
+
+def test_one_node_of_a_slurm_allocation(slurm, variables):
+    command = shlex.join([sys.executable, "-m", "perseus.launch", "--mpi", "-np", "3", *WHERE])
+    first = variables.get("PATH", os.environ["PATH"]).partition(":")[0]
+    assert places(slurm.run(f"PATH={first}:$PATH salloc -N2 {command}"))[0] == ["alpha"] * 3

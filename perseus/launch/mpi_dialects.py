@@ -119,8 +119,12 @@ class Mpich(Dialect):
     def _host_options(self, folder: Path) -> list[str]:
         return ["-hosts", ",".join(self._slots())]
 
+    def variables(self) -> dict[str, str]:
+        """Under Slurm it would ask srun for a node named localhost. With ssh it forks there."""
+        return {"HYDRA_LAUNCHER": "ssh"}
+
     def ssh_variables(self, script: str) -> dict[str, str]:
-        return {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": script}
+        return {"HYDRA_LAUNCHER_EXEC": script}
 
 
 class IntelMpi(Mpich):
@@ -143,14 +147,14 @@ class IntelMpi(Mpich):
         """By itself it binds ranks to cores, and prefers a batch system's places to ours."""
         words = [*self._plan.environment(), *self._plan.mpi_arguments]
         binds = any(re.match(r"I_MPI_PIN|-+(binding|bind-to|cpu-bind)", word) for word in words)
-        return {"I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0", **({} if binds else {"I_MPI_PIN": "0"})}
-
-    def ssh_variables(self, script: str) -> dict[str, str]:
         return {
             "I_MPI_HYDRA_BOOTSTRAP": "ssh",
-            "I_MPI_HYDRA_BOOTSTRAP_EXEC": script,
-            "I_MPI_HYDRA_BRANCH_COUNT": "0",
+            "I_MPI_JOB_RESPECT_PROCESS_PLACEMENT": "0",
+            **({} if binds else {"I_MPI_PIN": "0"}),
         }
+
+    def ssh_variables(self, script: str) -> dict[str, str]:
+        return {"I_MPI_HYDRA_BOOTSTRAP_EXEC": script, "I_MPI_HYDRA_BRANCH_COUNT": "0"}
 
 
 def find(plan: LaunchPlan) -> Dialect:
