@@ -30,7 +30,7 @@ if _IS_GPU_CHECK:
 _FOR_THE_OLDEST = re.compile(
     r"test_(against_horovod|alias|host_keys|launcher_\w+|mpi_dialects|optimizer_interface|over_ssh|run_function|slurm)\.py"
     r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
-    r"|test_accumulation\.py|test_a_wheel|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
+    r"|test_accumulation\.py|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
     r"|test_(lamb\.py|elastic\.py::test_a_failed_host|ddp_processes\.py.*((nothing|order)\[|needs))"
 )
@@ -45,9 +45,15 @@ _SLOW_KINDS = (
 _SLOW_CASES = re.compile(
     r"random_(paths|operations)\w+\[.*-[2-9]\]|under_random_settings\[[3-9]\]"
     r"|sends_the_next_part\[(Gloo|GPU).*-[28]-"
-    r"|overflow_never_corrupts\w+\[(MPI|GPU, NCCL, mixed).*700001"
+    r"|overflow_never_corrupts\w+\[(MPI|GPU, NCCL, mixed|GPU, CPU).*700001"
     r"|same_weights_as_on_gloo\[((hosts|GPU).*(sparse|unused)|3 ranks-compiled inside)"
     r"|coalesced_and_functional\[(3 ranks|hosts)"
+    r"|test_drawn_loops\[([7-9]|1\d)\]|compiled_autograd\[clamp|pins_its_value\[variables[135]"
+    r"|(makes_other_passes|as_long_as_declared)\[.*-(clip value|GradScaler)\]"
+    r"|between_folds\[(unpickled|another_that|the_same)|names_the_parameter_and_the_rank.*--inf"
+    r"|children_end_in_every_way\[(the program imports|Perseus starts|MPI between|perseusrun|torch)"
+    r"|same_weights_as_on_gloo\[3 ranks-compiled outside|subgroup_is_named\w+\[(gloo-ex|perseus-ra)"
+    r"|loss_and_a_newcomer\[FP16|did_not_start\[(in a|after a)|share_the_first_node\[(10.*1|local)"
 )
 
 collect_ignore = [] if gpu.IS_REAL else ["test_gpu_streams.py"]

@@ -122,7 +122,8 @@ def test_the_classes_outside_horovod_torch():
     import horovod.torch
 
     def names(owner):
-        return {name for name in dir(owner) if not name.startswith("_")} - {"MPI_LIB_CTYPES"}
+        """Without what belongs to Horovod's compiled library."""
+        return {name for name in dir(owner) if not name.startswith(("_", "MPI_LIB", "HOROVOD_"))}
 
     assert names(horovod.torch.mpi_ops._basics) == names(HorovodBasics)
     theirs, ours = (

@@ -36,13 +36,10 @@ def use_a_huge_tensor():
 
 
 @pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
-    [
-        TWO_RANKS,
-        pytest.param(Shape(launchers.gloo_on_hosts, (0, 1)), marks=pytest.mark.slow),
-        pytest.param(Shape(launchers.mpirun_on_hosts, (0, 1)), marks=pytest.mark.slow),
-    ],
+    [TWO_RANKS, Shape(launchers.gloo_on_hosts, (0, 1)), Shape(launchers.mpirun_on_hosts, (0, 1))],
     ids=["shared memory", "Gloo", "MPI"],
 )
 def test_over_two_gibibytes(pools, shape):

@@ -30,7 +30,7 @@ class Slurm:
             self._on(host, _USR / "sbin/slurmd-wlm", "-Dc", "-d", self.folder / "slurmstepd")
             for host in self.hosts
         ]
-        self._daemons = Processes(daemons, **self._variables())
+        self._daemons = Processes(daemons, self.folder, **self._variables())
         is_up = wait_until(lambda: self.run("sinfo -ho %T").finish().output == "idle\n", 30)
         if not is_up:
             self.__exit__()
