@@ -93,7 +93,8 @@ class NanCheck:
         for number, (each, peak) in enumerate(zip(sums, _peaks([each.range for each in sums]))):
             if (group := each.group()) is None or group not in groups:
                 continue
-            counts[stage := (groups.index(group), each.kind.name)] += 1
+            stage = groups.index(group), each.kind.name
+            counts[stage] += 1
             if not math.isfinite(peak):
                 spoiled.setdefault(stage, _Place(number, counts[stage]))
             # Later groups add to the sum, so all ranks of the job count.
