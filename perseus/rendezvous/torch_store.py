@@ -20,23 +20,26 @@ from perseus.transport import resources
 
 _PAUSE = 0.05
 _TIMEOUT = timedelta(seconds=START_TIMEOUT_SECONDS)
-_ABSENT = "absent"
 _DESCRIPTORS_OF_A_SERVER = 12
 
 
 class _Adapter:
+    """A store's own `get` waits, so a counter beside each key says whether it is there.
+
+    torch 2.1 has no `check`, and its `compare_set` corrupts Python's heap beside a second thread.
+    """
+
     def __init__(self, store: dist.Store) -> None:
         self._store = store
 
     def put(self, key: str, value: bytes) -> None:
         with self._reporting_loss():
             self._store.set(key, value.decode())
+            self._store.add(f"{key}/is set", 1)
 
     def get(self, key: str) -> bytes | None:
-        """A store's own `get` waits. This call answers for a missing key with what it expected."""
         with self._reporting_loss():
-            value = self._store.compare_set(key, _ABSENT, _ABSENT)
-        return None if value == _ABSENT.encode() else value
+            return self._store.get(key) if self._store.add(f"{key}/is set", 0) else None
 
     @contextlib.contextmanager
     def _reporting_loss(self) -> Iterator[None]:

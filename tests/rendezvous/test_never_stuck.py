@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import resource
+import sys
 import time
 from pathlib import Path
 
@@ -46,6 +47,13 @@ def test_a_restart_whose_count_differs_between_nodes():
     assert wait_until(lambda: store.get(signature) != nonce, 60)
     begun.stop()
     assert printed(attempt(0, 1).succeed(60)) == lines("hvd", [0, 1])
+
+
+@pytest.mark.oldest
+def test_no_call_of_a_store_allocates_without_the_gil():
+    """Python's allocator for debugging aborts on that."""
+    commands = launchers.by_hand(2, [sys.executable, counting_program.__file__, "hvd"])
+    assert printed(Processes(commands, PYTHONMALLOC="debug").succeed()) == lines("hvd", [0, 1])
 
 
 def test_torchrun_restarts_two_nodes(tmp_path):
