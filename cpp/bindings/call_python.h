@@ -14,6 +14,7 @@ auto call_built_ins(const Call& call) {
   try {
     return call();
   } catch (const pybind11::error_already_set& error) {
+    if (error.matches(PyExc_MemoryError)) throw std::runtime_error("out of memory");  // has no text
     throw std::runtime_error(pybind11::str(error.value()));
   }
 }

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 import perseus.torch.horovod as hvd
-from perseus.errors import StartError
+from perseus.errors import HorovodInternalError, StartError
 from perseus.rendezvous import detection, for_torch, torch_store
 from perseus.runtime import current
 from perseus.torch.ddp import launching
@@ -121,7 +121,8 @@ def _start_with_ever_more_room(culprit, room):
         try:
             with room(count) if is_culprit else contextlib.nullcontext():
                 hvd.init()
-        except StartError as error:
+        except (StartError, HorovodInternalError) as error:  # the second from its first collective
+            hvd.shutdown()
             errors.append((str(error), error.failure.rank))
             longest = max(longest, time.monotonic() - started)
         count += 1 + count // 5
@@ -167,7 +168,10 @@ def test_a_rank_that_runs_short_in_init_process_group_is_named(pools, culprit):
     ids=["descriptors", "memory"],
 )
 def test_a_rank_that_runs_short_is_named_at_once(pools, shape, culprit, room, cause):
-    by_rank, waits = zip(*pools[shape].configure().run(_start_with_ever_more_room, culprit, room))
+    pool = pools[shape].configure()
+    by_rank, waits = zip(*pool.run(_start_with_ever_more_room, culprit, room))
+    if shape == MPI_HOSTS:  # a rank whose job has failed aborts MPI at its exit
+        pool.kill()
     assert by_rank[0] and all(each == by_rank[0] for each in by_rank) and max(waits) < 30
     for text, rank in by_rank[0]:
-        assert re.match(rf"rank {culprit} on host \S+: {cause}", text) and rank == culprit
+        assert re.match(rf"rank {culprit} on host \S+( failed)?: {cause}", text) and rank == culprit
