@@ -13,6 +13,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from perseus.transport.resources import process_status
+
 # A shell or Python with neither a script nor -c, which reads commands from the terminal.
 _INTERACTIVE = re.compile(
     r"(\S*/|-)?((a|ba|c|da|fi|k|tc|z)?sh|python[\d.]*)( --(rcfile|init-file) \S+| --\w+| -[^-c ]+)*"
@@ -50,12 +52,7 @@ def _family() -> Iterator[tuple[str, list[str]]]:
         while process != "0":
             words = os.fsdecode(Path("/proc", process, "cmdline").read_bytes())
             yield process, words.rstrip("\0").split("\0")
-            process = _status(process)[_PARENT].decode()
-
-
-def _status(process: str) -> list[bytes]:
-    """The fields after the command's name."""
-    return Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()
+            process = process_status(process)[_PARENT].decode()
 
 
 def _is_typed(environment: Mapping[str, str], family: Mapping[str, list[str]]) -> bool:
@@ -68,7 +65,7 @@ def _is_typed(environment: Mapping[str, str], family: Mapping[str, list[str]]) -
             return False
     # It has been detached from the shell, or a container hides its ancestors. There the terminal
     # tells: the tasks of a typed srun inherit its variables, but not the terminal itself.
-    return Path("/proc", task).exists() or _status("self")[_TERMINAL] != b"0"
+    return Path("/proc", task).exists() or process_status("self")[_TERMINAL] != b"0"
 
 
 def _is_in_batch_script(environment: Mapping[str, str], family: Mapping[str, list[str]]) -> bool:

@@ -78,10 +78,6 @@ def exit_code() -> int:
     return int(code) if isinstance(code, int) else 1
 
 
-def is_exiting_badly() -> bool:
-    return exit_code() != 0
-
-
 def has_happened() -> bool:
     return isinstance(getattr(sys, "last_value", None), Exception) and not hasattr(sys, "ps1")
 

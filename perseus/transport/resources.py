@@ -23,6 +23,11 @@ _SHORTAGES = {
 }
 
 
+def process_status(process: int | str) -> list[bytes]:
+    """The fields of its `stat` file after the command's name, which may hold any character."""
+    return Path("/proc", str(process), "stat").read_bytes().rpartition(b")")[2].split()
+
+
 def require_descriptors(count: int) -> None:
     """Before a step that would else fail halfway, with other ranks waiting in it."""
     with contextlib.ExitStack() as cleanup:

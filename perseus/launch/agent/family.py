@@ -9,7 +9,8 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterable
-from pathlib import Path
+
+from perseus.transport.resources import process_status
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -29,8 +30,8 @@ def die_with_parent() -> None:
 
 def _state_and_parent(pid: int) -> tuple[bytes, int]:
     with contextlib.suppress(OSError, IndexError):
-        after_name = Path("/proc", str(pid), "stat").read_bytes().rpartition(b")")[2].split()
-        return after_name[0], int(after_name[1])
+        status = process_status(pid)
+        return status[0], int(status[1])
     return b"Z", 0
 
 

@@ -112,7 +112,7 @@ class GroupJob:
         try:
             if is_failing:
                 self.job.engine.leave_after_exception()
-            elif lingers and not (is_interrupted or crash.is_exiting_badly()):
+            elif lingers and not (is_interrupted or crash.exit_code()):
                 self.say_farewell()
         finally:
             self.job.close()
