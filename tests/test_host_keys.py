@@ -47,8 +47,9 @@ class Client:
         return Processes([self._cluster.hosts[0].command(*command)], PATH=path).finish(60)
 
 
-def is_refused(job):
-    return any(job.codes) and ":ran" not in job.output and "verification failed" in job.output
+def assert_refused(job):
+    assert any(job.codes) and ":ran" not in job.output, job.output
+    assert "verification failed" in job.output, job.output
 
 
 @pytest.mark.parametrize("controller", ["--gloo", "--mpi"])
@@ -59,17 +60,17 @@ def test_a_new_key_is_accepted_and_a_changed_one_refused(cluster, tmp_path, vers
         assert client.run(controller, "beta,gamma").succeed().count(":ran") == 2
         assert len(client.known.read_text().splitlines()) == 2
     client.know(2, cluster.key.with_name(f"{cluster.key.name}.pub"))
-    assert is_refused(client.run(controller, "beta,gamma"))
+    assert_refused(client.run(controller, "beta,gamma"))
 
 
 @pytest.mark.parametrize("controller", ["--gloo", "--mpi"])
 def test_the_users_choice_for_one_host_holds(cluster, tmp_path, controller):
     client = Client(cluster, tmp_path, "7.4", "Host gamma", "StrictHostKeyChecking yes")
-    assert is_refused(client.run(controller, "beta,gamma"))
+    assert_refused(client.run(controller, "beta,gamma"))
 
 
 def test_an_ssh_that_cannot_show_its_configuration_takes_known_hosts_only(cluster, tmp_path):
     client = Client(cluster, tmp_path, "6.6")
-    assert is_refused(client.run("--gloo", "beta:2"))
+    assert_refused(client.run("--gloo", "beta:2"))
     client.know(1, cluster.folder / "host.pub")
     client.run("--gloo", "beta:2").succeed()

@@ -80,6 +80,25 @@ def test_hosts_in_the_arguments_for_mpirun(cluster, variables, tmp_path, ours):
     assert places(job)[0] == ["gamma", "beta", "beta"]
 
 
+# mpirun gets no time between ssh's words and its exit, as on a busy host.
+FAILING_SSH = """#!/bin/sh
+[ "$1" = -G ] && exit 255
+kill -STOP $PPID
+(while grep -q ') [^Z]' /proc/$$/stat; do sleep 0.01; done; kill -CONT $PPID) >/dev/null 2>&1 &
+echo "Too many authentication failures" >&2
+exit 255
+"""
+
+
+def test_why_ssh_has_failed_is_shown_however_late_mpirun_notices(cluster, variables, tmp_path):
+    (tmp_path / "ssh").write_text(FAILING_SSH)
+    (tmp_path / "ssh").chmod(0o755)
+    command = [sys.executable, "-m", "perseus.launch", "--mpi", "-np", 1, "-H", "beta", "true"]
+    path = f"{tmp_path}:{variables.get('PATH', os.environ['PATH'])}"
+    job = Processes([cluster.hosts[0].command(*command)], **{**variables, "PATH": path}).finish(60)
+    assert any(job.codes) and "Too many authentication failures" in job.output, job.output
+
+
 SUM = """
 import torch, perseus.torch.horovod as hvd
 hvd.init()

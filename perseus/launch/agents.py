@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 from perseus.errors import LaunchError
 from perseus.launch.console import Console
@@ -70,6 +71,11 @@ class Starter(abc.ABC):
         return None
 
 
+def _open_fifo(path: Path) -> tuple[int, int]:
+    os.mkfifo(path, 0o600)
+    return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)
+
+
 class Child:
     """A helper of the launcher, in a session of its own, where Ctrl-C does not reach it."""
 
@@ -80,12 +86,16 @@ class Child:
         environment: Mapping[str, str],
         pipes: tuple[int, int] | None = None,
         pass_fds: Sequence[int] = (),
+        fifo: Path | None = None,
     ) -> None:
-        """`pipes` are its input and output. What else it prints goes to `on_words`."""
+        """`pipes` are its input and output. What else it prints goes to `on_words`.
+
+        So does what its own children write to `fifo`, which is made here.
+        """
         self.on_words: Callable[[bytes], object] = lambda data: None
         self._loop = loop
         self._words = b""
-        self._fd, theirs = os.pipe()
+        self._fd, theirs = _open_fifo(fifo) if fifo else os.pipe()
         try:
             stdin, stdout = pipes or (subprocess.DEVNULL, theirs)
             self.process = subprocess.Popen(

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import getopt
 import itertools
 import os
 import pwd
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 
 _ACCEPT_NEW = ["-o", "StrictHostKeyChecking=accept-new"]  # since OpenSSH 7.6
 _ACCEPT_ANY = ["-o", "StrictHostKeyChecking=no"]
-_FLAGS_OF_SSH = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 
 
 def _ask(*command: str) -> subprocess.CompletedProcess[str]:
@@ -58,20 +55,3 @@ def options(ssh: str, arguments: Sequence[str]) -> list[str]:
     if _ask(ssh, "-G", *_ACCEPT_NEW, *arguments).returncode == 0:
         return _ACCEPT_NEW
     return _ACCEPT_ANY if _is_surely_new(config) else []
-
-
-def main() -> None:
-    """SSH ARGUMENTS... HOST COMMAND...: what mpirun runs as its ssh, for one host at a time."""
-    ssh, *arguments = sys.argv[1:]
-    try:
-        host_and_command = getopt.getopt(arguments, _FLAGS_OF_SSH)[1]
-    except getopt.GetoptError:  # which ssh will explain
-        host_and_command = []
-    first = len(arguments) - len(host_and_command)
-    # Intel MPI passes -q, which would hide why a login fails.
-    flags = [word for word in arguments[:first] if word != "-q"]
-    ours = options(ssh, [*flags, *host_and_command[:1]])
-    try:
-        os.execvp(ssh, [ssh, *ours, *flags, *host_and_command])
-    except OSError as error:
-        sys.exit(f"perseusrun: cannot run {ssh}: {error.strerror}")

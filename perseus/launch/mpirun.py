@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from perseus.errors import LaunchError
-from perseus.launch import host_keys, mpi_dialects, ssh
+from perseus.launch import mpi_dialects, mpirun_ssh, ssh
 from perseus.launch.agent import python_command
 from perseus.launch.agents import AgentHandle, Child, Starter
 from perseus.launch.hosts import Host
@@ -45,8 +45,9 @@ class MpiStarter(Starter):
         self._open_door(listener, on_agent)
 
         folder, defaults = self._make_folder(needs_script=not is_local), dialect.variables()
-        if not is_local:
-            defaults |= dialect.ssh_variables(self._write_ssh_script(folder, remote))
+        fifo = None if is_local else folder / "errors"
+        if fifo:
+            defaults |= dialect.ssh_variables(self._write_ssh_script(folder, fifo, remote))
         environment = {**defaults, **plan.environment(), SECRET_VARIABLE: self._secret}
         options = dialect.options(folder, None if is_local else addresses[0])
         program = python_command(
@@ -55,7 +56,7 @@ class MpiStarter(Starter):
         command = [dialect.program, "-np", str(plan.size), *options, *plan.mpi_arguments, *program]
         if plan.is_verbose:
             self._console.say(shlex.join(command))
-        self._mpirun = Child(self._loop, command, environment)
+        self._mpirun = Child(self._loop, command, environment, fifo=fifo)
         self._mpirun.on_words = lambda data: self._console.pass_on(b"" if self.is_hushed else data)
         self._cleanup.callback(lambda: self._mpirun.close(not self._door.missing))
         self._watch()
@@ -95,14 +96,15 @@ class MpiStarter(Starter):
         folder = tempfile.TemporaryDirectory(prefix="perseus-", dir=parent)
         return Path(self._for_the_start.enter_context(folder))
 
-    def _write_ssh_script(self, folder: Path, remote: Sequence[Host]) -> str:
+    def _write_ssh_script(self, folder: Path, fifo: Path, remote: Sequence[Host]) -> str:
         """A script, since mpirun would split a path at its spaces."""
         user, *others = {host.user for host in remote} or {""}
         if others:
             raise ValueError(
                 "mpirun logs in to all hosts as one user; name others in ~/.ssh/config"
             )
-        words = python_command(sys.executable, host_keys.__name__, *ssh.plain_ssh(self._plan, user))
+        plain = ssh.plain_ssh(self._plan, user)
+        words = python_command(sys.executable, mpirun_ssh.__name__, str(fifo), *plain)
         script = folder / "ssh"
         script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n', errors="surrogateescape")
         script.chmod(0o700)
