@@ -284,6 +284,46 @@ def short_forms():
     return tensors, parts
 
 
+def keywords():
+    group, rank, found = dist.group.WORLD, dist.get_rank(), []
+    sizes = {"output_split_sizes": [], "input_split_sizes": []}
+
+    def new(*shape):
+        found.append(torch.rand(shape, generator=generator).mul(100).floor())
+        return found[-1]
+
+    def parts(root=rank):
+        return list(new(3, 2)) if rank == root else []
+
+    generator = torch.Generator().manual_seed(rank)
+    for call in (
+        lambda: group.allreduce(tensor=new(2)),
+        lambda: group.allreduce(tensors=[new(2)]),
+        lambda: group.broadcast(tensor=new(2), root=1),
+        lambda: group.reduce(tensor=new(2) if rank == 2 else torch.ones(2), root=2),
+        lambda: group.allgather(output_tensors=parts(), input_tensor=new(2)),
+        lambda: group.allgather(input_tensors=[new(2)], output_tensors=[parts()]),
+        lambda: group.allgather_coalesced(
+            output_lists=[[each] for each in parts()], input_list=[new(2)]
+        ),
+        lambda: group._allgather_base(output=new(6), input=new(2)),
+        lambda: group.gather(output_tensors=parts(1), input_tensor=new(2), root=1),
+        lambda: group.scatter(output_tensor=new(2), input_tensors=parts(1), root=1),
+        lambda: group.reduce_scatter(output=new(2), input=parts()),
+        lambda: group.reduce_scatter(output_tensors=[new(2)], input_tensors=[parts()]),
+        lambda: group._reduce_scatter_base(outputTensor=new(2), inputTensor=new(6)),
+        lambda: group.alltoall_base(output=new(3), input=new(3), **sizes),
+        lambda: group.alltoall(output_tensors=parts(), input_tensors=parts()),
+    ):
+        call().wait()
+    sent = group.send(tensors=[new(2)], dstRank=(rank + 1) % 3, tag=0)
+    group.recv(tensors=[new(2)], srcRank=(rank - 1) % 3, tag=0).wait()
+    sent.wait()
+    with pytest.raises(TypeError):
+        group.allreduce(tensor=new(2), tensors=[new(2)])
+    return found
+
+
 def sequence_numbers_and_stores():
     found = []
     for group in (dist.group.WORLD, dist.new_group()):
@@ -303,7 +343,7 @@ def sequence_numbers_and_stores():
 
 
 @pytest.mark.parametrize(
-    "program", [functional_collectives, short_forms, sequence_numbers_and_stores]
+    "program", [functional_collectives, short_forms, keywords, sequence_numbers_and_stores]
 )
 def test_as_on_gloo(job, program):
     found, expected = (repr(run_in_group(job, each, program)) for each in ("perseus", "gloo"))

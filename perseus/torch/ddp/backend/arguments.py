@@ -2,19 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 Tensor = torch.Tensor
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 _NO_TIMEOUT = timedelta(0)  # or less: the group's holds
+
+
+def also_named(**names: str) -> Callable[[_Method], _Method]:
+    """Torch's short form of a method has other keywords: `tensor="tensors"`."""
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def call(*given: Any, **named: Any) -> Any:
+            for short in names.keys() & named.keys():
+                if names[short] in named:
+                    raise TypeError(f"{method.__name__}() got both {short} and {names[short]}")
+                named[names[short]] = named.pop(short)
+            return method(*given, **named)
+
+        return cast(_Method, call)
+
+    return decorate
 
 
 def listed(given: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from perseus.torch.compat import distributed
 from perseus.torch.ddp.backend import BACKEND, futures, operations, redirects
 from perseus.torch.ddp.backend.arguments import (
     all_of,
+    also_named,
     listed,
     nested,
     of_new_group,
@@ -43,6 +44,8 @@ _PLAIN = options_of()
 
 
 class Group(_Base):  # type: ignore[misc]
+    """The parameters have the names that torch gives them, since programs use those."""
+
     # Torch asks these of what `_get_backend` returns.
     supports_splitting = supports_coalescing = False
     supports_shrinking = supports_time_estimate = False
@@ -110,6 +113,7 @@ class Group(_Base):  # type: ignore[misc]
             self._coalesced.append(work)
         return work
 
+    @also_named(tensor="tensors")
     def allreduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), options_of(*rest, **named)
         op = opts.reduceOp
@@ -130,6 +134,7 @@ class Group(_Base):  # type: ignore[misc]
         with torch.no_grad():
             return self._work(None, [tensor.copy_(total)])
 
+    @also_named(tensor="tensors")
     def reduce(self, tensors: Any, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), options_of(*rest, **named)
         starts = [
@@ -137,22 +142,27 @@ class Group(_Base):  # type: ignore[misc]
         ]
         return self._run(Kind.ALLREDUCE, starts, tensors, (), opts)
 
+    @also_named(tensor="tensors")
     def broadcast(self, tensors: Any, *rest: Any, **named: Any) -> Work:
         tensors, opts = listed(tensors), options_of(*rest, **named)
         starts = [partial(operations.broadcast, each, opts.rootRank) for each in tensors]
         return self._run(Kind.BROADCAST, starts, tensors, (), opts)
 
-    def allgather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+    @also_named(input_tensor="input_tensors")
+    def allgather(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Work:
         opts = options_of(*rest, **named)
-        outputs, inputs = nested(outputs), listed(inputs)
+        outputs, inputs = nested(output_tensors), listed(input_tensors)
         starts = [partial(operations.allgather, *pair) for pair in zip(outputs, inputs)]
         return self._run(Kind.ALLGATHER, starts, all_of(outputs), inputs, opts)
 
-    def allgather_coalesced(self, by_rank: Any, inputs: Tensors, *rest: Any, **named: Any) -> Work:
-        return self.allgather([list(each) for each in zip(*by_rank)], inputs, *rest, **named)
+    def allgather_coalesced(
+        self, output_lists: Any, input_list: Tensors, *rest: Any, **named: Any
+    ) -> Work:
+        by_tensor = [list(each) for each in zip(*output_lists)]
+        return self.allgather(by_tensor, input_list, *rest, **named)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = _PLAIN) -> Work:
+        return self.all_gather_single_coalesced([output], [input], opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN
@@ -160,14 +170,19 @@ class Group(_Base):  # type: ignore[misc]
         starts = [partial(operations.allgather_single, *pair) for pair in zip(outputs, inputs)]
         return self._run(Kind.ALLGATHER, starts, outputs, inputs, opts)
 
-    def reduce_scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+    @also_named(output="output_tensors", input="input_tensors")
+    def reduce_scatter(
+        self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any
+    ) -> Work:
         opts = options_of(*rest, **named)
-        outputs, inputs, op = listed(outputs), nested(inputs), opts.reduceOp
+        outputs, inputs, op = listed(output_tensors), nested(input_tensors), opts.reduceOp
         starts = [partial(operations.reduce_scatter, *pair, op) for pair in zip(outputs, inputs)]
         return self._run(Kind.REDUCESCATTER, starts, outputs, all_of(inputs), opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _PLAIN) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+    def reduce_scatter_single(
+        self, outputTensor: Tensor, inputTensor: Tensor, opts: Any = _PLAIN
+    ) -> Work:
+        return self.reduce_scatter_single_coalesced([outputTensor], [inputTensor], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN
@@ -179,23 +194,26 @@ class Group(_Base):  # type: ignore[misc]
     def all_to_all_single(
         self,
         output: Tensor,
-        tensor: Tensor,
-        output_rows: Any,
-        input_rows: Any,
+        input: Tensor,
+        output_split_sizes: Any,
+        input_split_sizes: Any,
         *rest: Any,
         **named: Any,
     ) -> Work:
         opts = options_of(*rest, **named)
-        start = partial(operations.alltoall_single, output, tensor, output_rows, input_rows)
-        return self._run(Kind.ALLTOALL, [start], [output], [tensor], opts)
+        start = partial(
+            operations.alltoall_single, output, input, output_split_sizes, input_split_sizes
+        )
+        return self._run(Kind.ALLTOALL, [start], [output], [input], opts)
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN) -> Work:
-        start = partial(operations.alltoall, outputs, inputs)
-        return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
+    def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = _PLAIN) -> Work:
+        start = partial(operations.alltoall, output_tensors, input_tensors)
+        return self._run(Kind.ALLTOALL, [start], output_tensors, input_tensors, opts)
 
-    def gather(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+    @also_named(input_tensor="input_tensors")
+    def gather(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Work:
         opts = options_of(*rest, **named)
-        outputs, inputs = all_of(nested(outputs)), listed(inputs)
+        outputs, inputs = all_of(nested(output_tensors)), listed(input_tensors)
         start = partial(operations.gather, outputs, inputs[0], opts.rootRank)
         return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
 
@@ -204,9 +222,10 @@ class Group(_Base):  # type: ignore[misc]
         start = partial(operations.gather_single, outputs, tensor, opts.rootRank)
         return self._run(Kind.ALLTOALL, [start], outputs, [tensor], opts)
 
-    def scatter(self, outputs: Any, inputs: Any, *rest: Any, **named: Any) -> Work:
+    @also_named(output_tensor="output_tensors")
+    def scatter(self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any) -> Work:
         opts = options_of(*rest, **named)
-        outputs, inputs = listed(outputs), all_of(nested(inputs))
+        outputs, inputs = listed(output_tensors), all_of(nested(input_tensors))
         start = partial(operations.scatter, outputs[0], inputs, opts.rootRank)
         return self._run(Kind.ALLTOALL, [start], outputs, inputs, opts)
 
@@ -230,22 +249,22 @@ class Group(_Base):  # type: ignore[misc]
         seconds = timeout.total_seconds() if is_given else self.membership.seconds
         self._monitored.wait(seconds, wait_all_ranks)
 
-    def send(self, tensors: Tensors, receiver: int, tag: int = 0) -> Work:
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of((), tensors))
-        return self._work(self._messages.send(tensors[0], receiver, tag), tensors)
+        return self._work(self._messages.send(tensors[0], dstRank, tag), tensors)
 
-    def recv(self, tensors: Tensors, sender: int, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of(tensors, ()))
-        return self._work(self._messages.receive(tensors[0], sender, tag), tensors)
+        return self._work(self._messages.receive(tensors[0], srcRank, tag), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         self._in_flight.make_way_for(spans_of(tensors, ()))
         return self._work(self._messages.receive_from_any(tensors[0], tag), tensors)
 
-    def _start_coalescing(self, device: torch.device) -> None:
+    def _start_coalescing(self, device_type: torch.device) -> None:
         self._coalesced = []
 
-    def _end_coalescing(self, device: torch.device) -> Work:
+    def _end_coalescing(self, device_type: torch.device) -> Work:
         works, self._coalesced = self._coalesced or [], None
         return Work(Several(works), [])
 
