@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 from typing import Any
@@ -16,6 +17,7 @@ from perseus import _core
 from perseus.errors import StartError
 from perseus.rendezvous.base import Rendezvous, place_among
 from perseus.rendezvous.detection import Launch
+from perseus.transport import resources
 from perseus.transport.base import Route, Transport
 from perseus.transport.mpi import MpiTransport, make_progress, poll
 
@@ -55,6 +57,16 @@ def mismatch(launch: Launch) -> str | None:
     )
 
 
+def _guard_of_calls() -> contextlib.AbstractContextManager[object]:
+    level = MPI.Query_thread()
+    if level < MPI.THREAD_SERIALIZED:
+        raise StartError(
+            "MPI was initialised without support for threads, which a job on several hosts "
+            "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
+        )
+    return contextlib.nullcontext() if level == MPI.THREAD_MULTIPLE else threading.Lock()
+
+
 class MpiRendezvous(Rendezvous):
     transport_name = "MPI"
 
@@ -71,7 +83,6 @@ class MpiRendezvous(Rendezvous):
         else:
             self._communicator = self._duplicate(world)
         self.rank, self.size = self._communicator.Get_rank(), self._communicator.Get_size()
-        self._closed = threading.Event()
 
     def ranks_of(self, communicator: Any) -> list[int]:
         group, own = communicator.Get_group(), self._communicator.Get_group()
@@ -100,24 +111,21 @@ class MpiRendezvous(Rendezvous):
     def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
         communicators = [self._duplicate(self._communicator) for _ in routes]
         transports: list[Transport] = []
-        self.everyone(lambda: transports.extend(self._transports_on(communicators, capacity)))
+
+        def prepare() -> None:
+            guard = _guard_of_calls()
+            for communicator in communicators:
+                transport = MpiTransport(communicator, capacity, guard)
+                transports.append(transport)
+                on_failure.callback(transport.close)
+            resources.start_thread("perseus-mpi", functools.partial(make_progress, transport))
+
+        with contextlib.ExitStack() as on_failure:
+            self.everyone(prepare)
+            on_failure.pop_all()
         return transports
 
-    def _transports_on(self, communicators: list[MPI.Comm], capacity: int) -> list[MpiTransport]:
-        level = MPI.Query_thread()
-        if level < MPI.THREAD_SERIALIZED:
-            raise StartError(
-                "MPI was initialised without support for threads, which a job on several hosts "
-                "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
-            )
-        guard = contextlib.nullcontext() if level == MPI.THREAD_MULTIPLE else threading.Lock()
-        threading.Thread(
-            target=make_progress, args=(self._closed,), name="perseus-mpi", daemon=True
-        ).start()
-        return [MpiTransport(communicator, capacity, guard) for communicator in communicators]
-
     def close(self, exit_code: int) -> None:
-        self._closed.set()
         if exit_code:
             # MPI_Finalize would wait for the other ranks forever.
             _aborts_at_exit.set()

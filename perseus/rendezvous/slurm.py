@@ -14,7 +14,6 @@ import os
 import re
 import socket
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
 
@@ -98,7 +97,7 @@ def _keep_store(step: _Step, listener: socket.socket, rank: int, size: int) -> s
             loop.run(lambda: not door.missing)
         loop.run(lambda: False)
 
-    threading.Thread(target=run, name="perseus-store", daemon=True).start()
+    resources.start_thread("perseus-store", run)
     return own
 
 

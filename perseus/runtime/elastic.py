@@ -6,7 +6,6 @@ import contextlib
 import functools
 import os
 import sys
-import threading
 import time
 import traceback
 from concurrent.futures import Future, wait
@@ -20,6 +19,7 @@ from perseus.rendezvous.key_value import KeyValueRendezvous
 from perseus.rendezvous.kv_client import Client
 from perseus.runtime import crash, startup
 from perseus.runtime.job import Job
+from perseus.transport import resources
 from perseus.transport.messages import Header
 
 # The launcher decides how long a wait lasts, and the agent ends this process if that is lost.
@@ -44,7 +44,7 @@ class Worker:
         self._is_connecting = self._is_finished = False
         self._error = ""
         self._news: Header = {}
-        threading.Thread(target=self._listen, name="perseus-elastic", daemon=True).start()
+        resources.start_thread("perseus-elastic", self._listen)
         crash.on_crash(self._report_exception)
 
     def _ask(self, client: Client, about: str, seconds: float, **more: Any) -> Header:
@@ -150,7 +150,7 @@ class Worker:
             finally:
                 client.close()
 
-        threading.Thread(target=start, name="perseus-start", daemon=True).start()
+        resources.start_thread("perseus-start", start)
         try:
             while not wait([started], _POLL_SECONDS).done:
                 if self.news.get("is_void"):

@@ -33,10 +33,12 @@ def poll(is_done: Callable[[], bool], pause: float) -> None:
             time.sleep(pause)
 
 
-def make_progress(stop: threading.Event) -> None:
+def make_progress(until_closed: MpiTransport) -> None:
     """MPI moves bytes only while it is called, and a rank may be waiting inside its host."""
-    while not stop.wait(_PROGRESS_PAUSE):
-        _probe_busy()
+    while not until_closed.is_closed:
+        with contextlib.suppress(MemoryError):  # which another thread will meet and report
+            _probe_busy()
+        time.sleep(_PROGRESS_PAUSE)
 
 
 def _probe_busy() -> None:
@@ -51,7 +53,7 @@ class MpiTransport:
         self._tag = tag
         self._communicator = communicator
         self._guard = guard
-        self._aborted = False
+        self._aborted = self.is_closed = False
         self.buffer = np.empty(capacity, np.uint8)
 
     def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
@@ -94,5 +96,6 @@ class MpiTransport:
             self._aborted = True
 
     def close(self) -> None:
+        self.is_closed = True
         if not (self._aborted or self in _busy or MPI.Is_finalized()):
             self._communicator.Free()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import mmap
 import os
 import resource
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 # The folder of each version's hierarchy, and its files with the quota and the period.
 _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
+# The usual stack, and as much again for what a thread allocates first.
+_THREAD_BYTES = 16 << 20
 _DESCRIPTORS = "file descriptors"
 _SHORTAGES = {
     os.strerror(errno.EMFILE): _DESCRIPTORS,  # ENFILE's text begins alike
@@ -37,6 +41,14 @@ def require_descriptors(count: int) -> None:
             except OSError as error:
                 text = f"{error.strerror}: it needs {count} more, and has room for {opened}"
                 raise OSError(error.errno, text) from None
+
+
+def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
+    """A daemon. Python would wait for ever for a thread that runs out of memory as it starts."""
+    mmap.mmap(-1, _THREAD_BYTES, flags=mmap.MAP_PRIVATE).close()
+    thread = threading.Thread(target=function, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def _shortage(error: BaseException) -> str | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import queue
-import threading
 import time
 import weakref
 from collections.abc import Callable
 
 from perseus import clock
+from perseus.transport import resources
 
 _Wait = Callable[[], None]
 
@@ -28,10 +28,8 @@ class Waiter:
         self._errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._started = self._finished = 0
         self._deadline: float | None = None
-        self._thread = threading.Thread(
-            target=_serve, args=(self._waits, self._errors), name="perseus-waiter", daemon=True
-        )
-        self._thread.start()
+        serve = functools.partial(_serve, self._waits, self._errors)
+        self._thread = resources.start_thread("perseus-waiter", serve)
         weakref.finalize(self, self._waits.put, None).atexit = False
 
     def start(self, wait: _Wait) -> _Wait:

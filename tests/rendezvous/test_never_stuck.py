@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -114,7 +115,7 @@ def room_for_memory(count):
 def _start_with_ever_more_room(culprit, room):
     """Returns the errors before the start that succeeds, and the longest wait for one."""
     is_culprit, errors, longest, count = hvd.rank() == culprit, [], 0, 0
-    descriptors = len(os.listdir("/proc/self/fd"))
+    descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
     hvd.shutdown()
     while not hvd.is_initialized():
         started = time.monotonic()
@@ -128,7 +129,24 @@ def _start_with_ever_more_room(culprit, room):
         count += 1 + count // 5
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum).item() == hvd.size()
     assert len(os.listdir("/proc/self/fd")) <= descriptors + 8
+    assert wait_until(lambda: threading.active_count() <= threads, 10), threading.enumerate()
     return errors, longest
+
+
+def test_a_thread_with_no_memory_to_start_in_is_an_error():
+    """The C library keeps the first thread's stack, so it needs no memory to make the second."""
+    script = """
+import resource, time
+from perseus.transport import resources
+resources.start_thread("first", int).join()
+time.sleep(0.1)
+resource.setrlimit(resource.RLIMIT_AS, (1, -1))
+try:
+    resources.start_thread("second", int)
+except OSError as error:
+    print(resources.explain(error))
+"""
+    assert "out of memory" in Processes([[sys.executable, "-c", script]]).succeed(30)
 
 
 def _open_stores_with_ever_more_room(culprit):
