@@ -17,7 +17,7 @@ from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.optim import extensions, grad_scaling
 from perseus.torch.optim.extensions import OptimizerExtension, Order, parameters_of
 from perseus.torch.optim.scales import Scales
-from perseus.torch.reducer.gradient import are_zero, elements
+from perseus.torch.reducer.gradient import are_zero, elements, extremes
 from perseus.torch.reducer.step_state import Context
 
 Tensor = torch.Tensor
@@ -118,7 +118,7 @@ class Masters(OptimizerExtension):
         """Once gradients are reduced, so that all ranks find the same."""
         if self._losses:
             grads = [elements(each) for each in self._grads()]
-            ends = [end.float() for each in grads if each.numel() for end in torch.aminmax(each)]
+            ends = [end.float() for each in grads if each.numel() for end in extremes(each)]
             self._has_overflowed, self.unread_overflow = False, None
             if ends:
                 overflow = ~torch.stack([e.to(ends[0].device) for e in ends]).isfinite().all()

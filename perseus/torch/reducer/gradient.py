@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from perseus.torch.compat import grad_access, names
+from perseus.torch.compat import grad_access, names, release
 from perseus.torch.reducer.residual import Residual
 
 
@@ -87,6 +87,13 @@ def grads_of(gradients: Sequence[Gradient]) -> list[torch.Tensor | None]:
 
 def elements(grad: torch.Tensor) -> torch.Tensor:
     return names.values(grad) if grad.is_sparse else grad
+
+
+def extremes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The least and the greatest, on the tensor's device. A NaN shows in both."""
+    if tensor.is_cpu and release.is_before(2, 3):  # whose aminmax may lack 16-bit types
+        return tensor.amin(), tensor.amax()
+    return torch.aminmax(tensor)
 
 
 def is_finite(grad: torch.Tensor | None) -> bool:

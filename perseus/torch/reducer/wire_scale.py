@@ -12,7 +12,7 @@ from perseus._core import Compress
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.reducer.algorithm import BucketAlgorithm
-from perseus.torch.reducer.gradient import Gradient
+from perseus.torch.reducer.gradient import Gradient, extremes
 from perseus.torch.reducer.step_state import Context
 
 # The largest sum is brought near this. It may grow 16-fold before FP16 overflows and is sent again.
@@ -33,7 +33,7 @@ class AutomaticScales:
         found = dict.fromkeys(planned, -1.0)
         for bucket in filter(self._has_scale, buckets):
             results = [(each, result) for each, result in bucket.on_wire() if result.numel()]
-            ends = [end for _, result in results for end in torch.aminmax(result.detach())]
+            ends = [end for _, result in results for end in extremes(result.detach())]
             peaks = torch.stack(ends).view(-1, 2).abs().amax(1).tolist() if ends else []
             for (gradient, _), peak in zip(results, peaks):
                 found[gradient] = max(found[gradient], peak if math.isfinite(peak) else -1.0)
