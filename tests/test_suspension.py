@@ -20,7 +20,7 @@ from perseus.transport.waiter import Waiter
 from support import gpu
 from support.elastic import ElasticJob, loopbacks
 from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
-from support.processes import clean_environment, marked_processes
+from support.processes import clean_environment, marked_processes, wait_until
 
 LIMIT = 3
 IMPATIENT = {
@@ -81,14 +81,15 @@ def test_while_ranks_wait_for_a_busy_one(pools, shape, order):
 
 
 @pytest.mark.slow
-def test_while_all_ranks_wait_for_different_things(pools):
+def test_while_all_ranks_wait_for_different_things(pools, tmp_path):
     """A second thread ends the stall, once the job has been resumed."""
 
     def wait_crosswise():
         first, second = ("a", "b") if hvd.rank() else ("b", "a")
 
         def reduce_later():
-            time.sleep(LIMIT + 1.5)
+            (tmp_path / f"waiting {hvd.rank()}").touch()
+            assert wait_until((tmp_path / "resumed").exists, 60)
             return hvd.allreduce(torch.ones(1), name=second).item()
 
         with ThreadPoolExecutor(1) as thread:
@@ -97,8 +98,11 @@ def test_while_all_ranks_wait_for_different_things(pools):
 
     def wait():
         job.start(range(job.size), wait_crosswise)
+        assert wait_until(lambda: len(list(tmp_path.iterdir())) == job.size, 60)
         time.sleep(0.2)
         suspend(pids_of(job))
+        time.sleep(0.3)
+        (tmp_path / "resumed").touch()
         assert job.collect(range(job.size)) == [(1, 1)] * job.size
 
     job = pools[THREE_RANKS].configure(**IMPATIENT)
