@@ -32,6 +32,7 @@ _FOR_THE_OLDEST = re.compile(
     r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
     r"|test_accumulation\.py|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
+    r"|test_its_own_scales\[DDP|test_weights_that_the_program_sets_stand"
     r"|test_(lamb\.py|elastic\.py::test_a_failed_host|ddp_processes\.py.*((nothing|order)\[|needs))"
 )
 # Kinds of job whose algorithm and whose adapter are each covered by other tests.
@@ -100,8 +101,9 @@ def get_network():
 
 
 @pytest.fixture(scope="session")
-def cluster(get_network):
-    with Cluster(get_network()) as cluster:
+def cluster():
+    """Not on the pools' network: cutting a host off for long breaks idle MPI ranks' connections."""
+    with Network("ssh") as network, Cluster(network) as cluster:
         yield cluster
 
 
@@ -154,6 +156,8 @@ def pytest_itemcollected(item):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """Large tests run first, before idle pools hold gigabytes of the memory that they need."""
+    if not HAS_BACKEND:
+        items[:] = [item for item in items if not item.get_closest_marker("recent_torch")]
     items.sort(key=lambda item: item.get_closest_marker("large") is None)
 
 

@@ -144,6 +144,7 @@ def test_the_users_group_is_theirs(job):
     run_in_group(job, "cpu:gloo", check)
 
 
+@pytest.mark.recent_torch
 def test_a_model_follows_its_new_group(pools):
     def program():
         ddp = Ddp(network())

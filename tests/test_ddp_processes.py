@@ -168,6 +168,7 @@ def test_the_groups_timeout_names_a_rank_that_does_not_come(backend, tmp_path):
     assert "within the timeout of the process group" in job.output
 
 
+@pytest.mark.recent_torch
 def test_the_backend_serves_some_ranks_after_others_have_ended():
     job = start(
         3,
@@ -186,6 +187,7 @@ def test_the_backend_serves_some_ranks_after_others_have_ended():
     assert "at shutdown" not in job.succeed()
 
 
+@pytest.mark.recent_torch
 def test_a_receive_from_a_rank_that_has_ended_names_it():
     program = """
         dist.init_process_group("perseus")
@@ -197,6 +199,7 @@ def test_a_receive_from_a_rank_that_has_ended_names_it():
     assert "'message 1 with tag 5 from rank 1 to rank 0 in group 0'" in job.output
 
 
+@pytest.mark.recent_torch
 def test_a_receive_waits_for_a_busy_rank_but_not_in_a_circle():
     program = """
         dist.init_process_group("perseus")
@@ -214,6 +217,7 @@ def test_a_receive_waits_for_a_busy_rank_but_not_in_a_circle():
     assert "rank 2: waiting for 'message 1 with tag 0 from rank 0 to rank 2" in job.output
 
 
+@pytest.mark.recent_torch
 def test_a_rank_with_a_future_may_be_busy():
     program = """
         dist.init_process_group("perseus")
@@ -226,6 +230,7 @@ def test_a_rank_with_a_future_may_be_busy():
     assert "different operations" not in start(2, program, GLOO_TIMEOUT_SECONDS="3").succeed()
 
 
+@pytest.mark.recent_torch
 def test_a_rank_that_fails_does_not_wait_for_the_others():
     program = """
         dist.init_process_group("perseus")
@@ -236,6 +241,7 @@ def test_a_rank_that_fails_does_not_wait_for_the_others():
     job.stop()
 
 
+@pytest.mark.recent_torch
 def test_an_exit_that_was_caught_is_no_failure():
     """Each of the last ranks catches it in its own way, and must then wait for the first two."""
     program = """
@@ -258,6 +264,7 @@ def test_an_exit_that_was_caught_is_no_failure():
     start(4, program).succeed()
 
 
+@pytest.mark.recent_torch
 def test_ctrl_c_ends_a_rank_that_waits_on_the_backend():
     program = """
         dist.init_process_group("perseus")
@@ -273,6 +280,7 @@ def test_ctrl_c_ends_a_rank_that_waits_on_the_backend():
     assert "KeyboardInterrupt" in job.output
 
 
+@pytest.mark.recent_torch
 def test_torchrun_restarts_the_ranks():
     program = """
         dist.init_process_group("perseus")
@@ -288,6 +296,7 @@ def test_torchrun_restarts_the_ranks():
     assert start(2, program, restarting).succeed().count("2 ranks on 1 host") == 2
 
 
+@pytest.mark.recent_torch
 def test_a_hugging_face_trainer(tmp_path):
     command = [warm.python(), "-m", "support.trainer_program", tmp_path]
     job = Processes(

@@ -123,6 +123,7 @@ def test_accumulation_of_steps_with_two_passes(job, as_view, syncs):
 
 
 @in_group("gloo", **ACCUMULATING)
+@pytest.mark.recent_torch
 def test_accumulation_with_two_optimizers_and_a_changing_loss_scale(job):
     feed, scaler = DdpFeed(), torch.amp.GradScaler("cpu", growth_interval=1)
     optimizers = [torch.optim.SGD(part, lr=1) for part in (feed.model[:1], feed.model[1:])]
@@ -233,7 +234,9 @@ def spoiled(step, rank):
     return gradients
 
 
-@pytest.mark.parametrize("backend", ["gloo", "perseus"])
+@pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param("perseus", marks=pytest.mark.recent_torch)]
+)
 def test_the_nan_check_names_the_parameter_and_the_global_rank(pools, backend):
     def check():
         group = dist.new_group([1, 2])
@@ -255,6 +258,7 @@ def test_the_nan_check_names_the_parameter_and_the_global_rank(pools, backend):
 
 @pytest.mark.parametrize("fused", [False, True])
 @in_group("gloo", **CHECKING)
+@pytest.mark.recent_torch
 def test_the_nan_check_passes_a_step_that_the_scaler_skips(job, fused):
     feed, scaler = DdpFeed(), torch.amp.GradScaler("cpu")
     optimizer = torch.optim.SGD(feed.model, lr=1, fused=fused)

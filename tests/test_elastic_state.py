@@ -136,6 +136,7 @@ def test_an_interrupt_keeps_the_steps_since_the_commit_and_an_error_drops_them()
         hvd.elastic.run(lambda _: hvd.allreduce(torch.ones(1 + hvd.rank())))(state)
 
 
+@pytest.mark.recent_torch
 def test_a_grad_scaler_starts_the_step_afresh(pools):
     def check():
         shapes, scaler, attempts = [(3,)], torch.amp.GradScaler("cpu"), []

@@ -55,6 +55,7 @@ def test_the_elastic_example_outlives_rank_0():
     assert float(re.search(r"held-out images: ([\d.]+)%", job.output)[1]) > 90
 
 
+@pytest.mark.recent_torch
 def test_o2_with_shards_reaches_the_accuracy_of_fp32(tmp_path):
     def accuracy(*flags):
         command = [EXAMPLES / "train.sh", "--epochs=8", f"--checkpoint={len(flags)}.pt", *flags]

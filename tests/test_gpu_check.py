@@ -190,6 +190,7 @@ def test_idle_time_is_what_no_work_of_the_gpu_covers():
         times_in({"traceEvents": events[-4:]}, steps=2)
 
 
+@pytest.mark.recent_torch
 def test_a_pause_is_idle_time_in_a_trace_that_torch_has_written(tmp_path):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         torch.ones(9)

@@ -184,6 +184,7 @@ if HAS_BACKEND:
 
 
 @pytest.mark.parametrize("front_end", ["DistributedOptimizer", "DDP"])
+@pytest.mark.recent_torch
 def test_o2_skips_an_overflow_and_keeps_master_weights(job, front_end):
     def program(device):
         model = model_on(device)

@@ -80,6 +80,7 @@ def run(pools):
 
 @pytest.mark.parametrize("clips", [None, "the model's", "the masters"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.recent_torch
 def test_a_grad_scaler_loop_stays_as_it_is(run, wrapper, clips):
     def train():
         (model, optimizer), scaler = (
@@ -167,6 +168,7 @@ def test_a_checkpoint_keeps_the_masters(run, wrapper, kind):
 
 
 @pytest.mark.parametrize("wrapper", ["DistributedOptimizer", "ShardedOptimizer"])
+@pytest.mark.recent_torch
 def test_ranks_that_make_different_passes_agree_on_scale_and_overflow(run, wrapper):
     def train():
         model, optimizer = build(wrapper, loss_scale=128)

@@ -170,6 +170,7 @@ def test_parameters_that_are_unused_repeated_added_or_not_in_row_order(job):
     compare_with_one_process(job, program)
 
 
+@pytest.mark.recent_torch
 def test_all_ranks_skip_a_step_that_overflows_in_one_ranks_share(job):
     def program(side):
         model, scaler = network(WIDE), torch.amp.GradScaler("cpu")

@@ -92,8 +92,8 @@ class Host:
 class Network:
     """The bridges have a namespace too, so the machine's own network is left alone."""
 
-    def __init__(self):
-        prefix = f"perseus-test-{os.getpid()}"
+    def __init__(self, name="test"):
+        prefix = f"perseus-{name}-{os.getpid()}"
         self._switch = f"{prefix}-switch"
         self.hosts = [Host(prefix, index, self._switch) for index in range(len(_NAMES))]
         self._namespaces = []
