@@ -17,8 +17,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
 # The folder of each version's hierarchy, and its files with the quota and the period.
 _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us")}
-# The usual stack, and as much again for what a thread allocates first.
-_THREAD_BYTES = 16 << 20
+_BYTES_BESIDE_STACK = 8 << 20  # also enough for the stack itself, if `ulimit -s` is unlimited
 _DESCRIPTORS = "file descriptors"
 _SHORTAGES = {
     os.strerror(errno.EMFILE): _DESCRIPTORS,  # ENFILE's text begins alike
@@ -45,7 +44,8 @@ def require_descriptors(count: int) -> None:
 
 def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
     """A daemon. Python would wait for ever for a thread that runs out of memory as it starts."""
-    mmap.mmap(-1, _THREAD_BYTES, flags=mmap.MAP_PRIVATE).close()
+    stack = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 0)
+    mmap.mmap(-1, stack + _BYTES_BESIDE_STACK, flags=mmap.MAP_PRIVATE).close()
     thread = threading.Thread(target=function, name=name, daemon=True)
     thread.start()
     return thread

@@ -133,20 +133,20 @@ def _start_with_ever_more_room(culprit, room):
     return errors, longest
 
 
-def test_a_thread_with_no_memory_to_start_in_is_an_error():
-    """The C library keeps the first thread's stack, so it needs no memory to make the second."""
-    script = """
-import resource, time
+@pytest.mark.parametrize("stack_kib", [8192, 65536])
+def test_a_thread_with_room_for_its_stack_alone_is_an_error(stack_kib):
+    script = f"""
+import resource
 from perseus.transport import resources
-resources.start_thread("first", int).join()
-time.sleep(0.1)
-resource.setrlimit(resource.RLIMIT_AS, (1, -1))
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + ({stack_kib} + 12) * 1024, -1))
 try:
-    resources.start_thread("second", int)
+    resources.start_thread("idle", int)
 except OSError as error:
     print(resources.explain(error))
 """
-    assert "out of memory" in Processes([[sys.executable, "-c", script]]).succeed(30)
+    command = ["sh", "-c", f'ulimit -s {stack_kib}; exec "$@"', "sh", sys.executable, "-c", script]
+    assert "out of memory" in Processes([command]).succeed(30)
 
 
 def _open_stores_with_ever_more_room(culprit):
