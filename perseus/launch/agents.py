@@ -72,7 +72,10 @@ class Starter(abc.ABC):
 
 
 def _open_fifo(path: Path) -> tuple[int, int]:
-    os.mkfifo(path, 0o600)
+    try:
+        os.mkfifo(path, 0o600)
+    except OSError as error:
+        raise LaunchError(f"cannot make the pipe {path}: {error.strerror}; set TMPDIR") from None
     return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)
 
 

@@ -45,7 +45,7 @@ class MpiStarter(Starter):
         self._open_door(listener, on_agent)
 
         folder, defaults = self._make_folder(needs_script=not is_local), dialect.variables()
-        fifo = None if is_local else folder / "errors"
+        fifo = None if is_local else self._make_folder(needs_script=False) / "errors"
         if fifo:
             defaults |= dialect.ssh_variables(self._write_ssh_script(folder, fifo, remote))
         environment = {**defaults, **plan.environment(), SECRET_VARIABLE: self._secret}
