@@ -286,6 +286,7 @@ def short_forms():
 
 def keywords():
     group, rank, found = dist.group.WORLD, dist.get_rank(), []
+    backend = group._get_backend(CPU)
     sizes = {"output_split_sizes": [], "input_split_sizes": []}
 
     def new(*shape):
@@ -314,6 +315,9 @@ def keywords():
         lambda: group._reduce_scatter_base(outputTensor=new(2), inputTensor=new(6)),
         lambda: group.alltoall_base(output=new(3), input=new(3), **sizes),
         lambda: group.alltoall(output_tensors=parts(), input_tensors=parts()),
+        lambda: backend.reduce_scatter(output_tensors=new(2), input_tensor=parts()),
+        lambda: backend.alltoall_base(output_tensor=new(3), input_tensor=new(3), **sizes),
+        lambda: backend.alltoall(output_tensor=parts(), input_tensor=parts()),
     ):
         call().wait()
     sent = group.send(tensors=[new(2)], dstRank=(rank + 1) % 3, tag=0)

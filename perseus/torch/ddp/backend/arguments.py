@@ -20,7 +20,7 @@ _NO_TIMEOUT = timedelta(0)  # or less: the group's holds
 
 
 def also_named(**names: str) -> Callable[[_Method], _Method]:
-    """Torch's short form of a method has other keywords: `tensor="tensors"`."""
+    """A method's short form, or that of a `Backend`, has other keywords: `tensor="tensors"`."""
 
     def decorate(method: _Method) -> _Method:
         @functools.wraps(method)

@@ -170,7 +170,7 @@ class Group(_Base):  # type: ignore[misc]
         starts = [partial(operations.allgather_single, *pair) for pair in zip(outputs, inputs)]
         return self._run(Kind.ALLGATHER, starts, outputs, inputs, opts)
 
-    @also_named(output="output_tensors", input="input_tensors")
+    @also_named(output="output_tensors", input="input_tensors", input_tensor="input_tensors")
     def reduce_scatter(
         self, output_tensors: Any, input_tensors: Any, *rest: Any, **named: Any
     ) -> Work:
@@ -191,6 +191,7 @@ class Group(_Base):  # type: ignore[misc]
         starts = [partial(scatter, *pair, op) for pair in zip(outputs, inputs)]
         return self._run(Kind.REDUCESCATTER, starts, outputs, inputs, opts)
 
+    @also_named(output_tensor="output", input_tensor="input")
     def all_to_all_single(
         self,
         output: Tensor,
@@ -206,6 +207,7 @@ class Group(_Base):  # type: ignore[misc]
         )
         return self._run(Kind.ALLTOALL, [start], [output], [input], opts)
 
+    @also_named(output_tensor="output_tensors", input_tensor="input_tensors")
     def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = _PLAIN) -> Work:
         start = partial(operations.alltoall, output_tensors, input_tensors)
         return self._run(Kind.ALLTOALL, [start], output_tensors, input_tensors, opts)
