@@ -69,8 +69,7 @@ def test_shutdown_ends_the_thread_that_calls_mpi(pools):
     job = pools[MPI_HOSTS].configure()
     assert all(job.run(has_thread))
     job.forget_job()
-    job.run(hvd.shutdown)
-    assert all(job.run(wait_until, lambda: not has_thread(), DEADLINE))
+    assert not any(job.run(lambda: hvd.shutdown() or has_thread()))
 
 
 def test_a_program_that_finalizes_mpi_itself(pools):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import threading
 from typing import Any
@@ -17,9 +16,8 @@ from perseus import _core
 from perseus.errors import StartError
 from perseus.rendezvous.base import Rendezvous, place_among
 from perseus.rendezvous.detection import Launch
-from perseus.transport import resources
 from perseus.transport.base import Route, Transport
-from perseus.transport.mpi import MpiTransport, make_progress, poll
+from perseus.transport.mpi import MpiTransport, ProgressThread, poll
 
 _RENDEZVOUS_PAUSE = 0.002
 
@@ -113,12 +111,11 @@ class MpiRendezvous(Rendezvous):
         transports: list[Transport] = []
 
         def prepare() -> None:
-            guard = _guard_of_calls()
+            guard, progress = _guard_of_calls(), ProgressThread()
+            on_failure.callback(progress.stop)
             for communicator in communicators:
-                transport = MpiTransport(communicator, capacity, guard)
-                transports.append(transport)
-                on_failure.callback(transport.close)
-            resources.start_thread("perseus-mpi", functools.partial(make_progress, transport))
+                transports.append(MpiTransport(communicator, capacity, guard, progress))
+                on_failure.callback(transports[-1].close)
 
         with contextlib.ExitStack() as on_failure:
             self.everyone(prepare)

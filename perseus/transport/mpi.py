@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from perseus.transport import resources
 from perseus.transport.base import Transfers
 
 # MPI's own waits spin at full speed and cannot be interrupted, so requests are polled instead.
 _TESTS_BEFORE_PAUSING = 20
 _TRANSFER_PAUSE = 0.0001
 _PROGRESS_PAUSE = 0.01
+_SECONDS_TO_STOP = 5.0
 
 # Those with requests under way. After a failure they stay, as MPI may still write to their buffers.
 _busy: list[MpiTransport] = []
@@ -33,12 +36,25 @@ def poll(is_done: Callable[[], bool], pause: float) -> None:
             time.sleep(pause)
 
 
-def make_progress(until_closed: MpiTransport) -> None:
+class ProgressThread:
     """MPI moves bytes only while it is called, and a rank may be waiting inside its host."""
-    while not until_closed.is_closed:
-        with contextlib.suppress(MemoryError):  # which another thread will meet and report
-            _probe_busy()
-        time.sleep(_PROGRESS_PAUSE)
+
+    def __init__(self) -> None:
+        self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()  # an Event allocates in a wait
+        self._thread = resources.start_thread("perseus-mpi", self._run)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                return self._stops.get(timeout=_PROGRESS_PAUSE)
+            except (queue.Empty, MemoryError):
+                with contextlib.suppress(MemoryError):  # which another thread will meet and report
+                    _probe_busy()
+
+    def stop(self) -> None:
+        """It is waited for, since Python 3.9 can hang if a daemon wants the GIL as it exits."""
+        self._stops.put(None)
+        self._thread.join(_SECONDS_TO_STOP)
 
 
 def _probe_busy() -> None:
@@ -49,11 +65,19 @@ def _probe_busy() -> None:
 
 
 class MpiTransport:
-    def __init__(self, communicator: MPI.Comm, capacity: int, guard: Any, tag: int = 0) -> None:
+    def __init__(
+        self,
+        communicator: MPI.Comm,
+        capacity: int,
+        guard: Any,
+        progress: ProgressThread,
+        tag: int = 0,
+    ) -> None:
+        self._progress = progress
         self._tag = tag
         self._communicator = communicator
         self._guard = guard
-        self._aborted = self.is_closed = False
+        self._aborted = False
         self.buffer = np.empty(capacity, np.uint8)
 
     def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
@@ -89,13 +113,14 @@ class MpiTransport:
                 self._communicator.Iprobe(self._communicator.Get_rank())
 
     def branch(self, tag: int) -> MpiTransport:
-        return MpiTransport(self._communicator, len(self.buffer), self._guard, tag)
+        return MpiTransport(self._communicator, len(self.buffer), self._guard, self._progress, tag)
 
     def abort(self) -> None:
         with _probing:
             self._aborted = True
 
     def close(self) -> None:
-        self.is_closed = True
+        """A job closes all its transports together, so the first stops the thread of all."""
+        self._progress.stop()
         if not (self._aborted or self in _busy or MPI.Is_finalized()):
             self._communicator.Free()
