@@ -11,6 +11,8 @@ import torch
 from perseus.torch.compat import grad_access, names, release
 from perseus.torch.reducer.residual import Residual
 
+_AMINMAX_MAY_LACK_16_BITS = release.is_before(2, 3)
+
 
 class Status(enum.Enum):
     OWN = enum.auto()  # `.grad` has only what this rank put there
@@ -91,7 +93,7 @@ def elements(grad: torch.Tensor) -> torch.Tensor:
 
 def extremes(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The least and the greatest, on the tensor's device. A NaN shows in both."""
-    if tensor.is_cpu and release.is_before(2, 3):  # whose aminmax may lack 16-bit types
+    if _AMINMAX_MAY_LACK_16_BITS and tensor.is_cpu:
         return tensor.amin(), tensor.amax()
     return torch.aminmax(tensor)
 
