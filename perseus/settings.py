@@ -54,6 +54,15 @@ class Mode(enum.IntEnum):
     TWO_LEVEL = 1
 
 
+class Transport(str, enum.Enum):
+    """What moves host tensors between hosts."""
+
+    AUTO = "auto"
+    MPI = "MPI"
+    TCP = "TCP"
+    GLOO = "Gloo"
+
+
 class GpuTransport(enum.IntEnum):
     """The values are those of the core's enumeration."""
 
@@ -142,6 +151,7 @@ class Settings:
     perf_check_steps: int = _variable("PERSEUS_PERF_CHECK_N_STEPS", integer(0, 10**9), 0)
     replica_check: ReplicaCheck = _variable("PERSEUS_REPLICA_CHECK", _REPLICAS, ReplicaCheck.WARN)
     replica_check_steps: int = _variable("PERSEUS_REPLICA_CHECK_N_STEPS", integer(1, 10**9), 100)
+    transport: Transport = _variable("PERSEUS_TRANSPORT", choice(Transport), Transport.AUTO)
     gpu_transport: GpuTransport = _variable("PERSEUS_GPU_TRANSPORT", _TRANSPORT, GpuTransport.AUTO)
     use_ddp_launcher: bool | None = _variable("PERSEUS_USE_DDP_LAUNCHER", FLAG, None, shared=False)
     master_port: int | None = _variable(

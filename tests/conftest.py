@@ -30,7 +30,7 @@ if _IS_GPU_CHECK:
 _FOR_THE_OLDEST = re.compile(
     r"test_(against_horovod|alias|host_keys|launcher_\w+|mpi_dialects|optimizer_interface|over_ssh|run_function|slurm)\.py"
     r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
-    r"|test_accumulation\.py|\[2 ranks|test_allreduce\.py.*\[(MPI|Gloo), two"
+    r"|test_accumulation\.py|\[2 ranks|test_allreduce\.py.*\[(MPI|TCP), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
     r"|test_its_own_scales\[DDP|test_weights_that_the_program_sets_stand"
     r"|test_(lamb\.py|elastic\.py::test_a_failed_host|ddp_processes\.py.*((nothing|order)\[|needs))"
@@ -38,14 +38,15 @@ _FOR_THE_OLDEST = re.compile(
 # Kinds of job whose algorithm and whose adapter are each covered by other tests.
 _SLOW_KINDS = (
     "MPI, flat",
-    "Gloo, flat",
+    "TCP, flat",
+    "Gloo, two levels",
     "GPU, NCCL, 2 ranks",
     "GPU, NCCL, 4 ranks, two levels, 1 lane",
 )
 # Further seeds and combinations of tests whose other cases stay.
 _SLOW_CASES = re.compile(
     r"random_(paths|operations)\w+\[.*-[2-9]\]|under_random_settings\[[3-9]\]"
-    r"|sends_the_next_part\[(Gloo|GPU).*-[28]-"
+    r"|sends_the_next_part\[(TCP|GPU).*-[28]-"
     r"|overflow_never_corrupts\w+\[(MPI|GPU, NCCL, mixed|GPU, CPU).*700001"
     r"|same_weights_as_on_gloo\[((hosts|GPU).*(sparse|unused)|3 ranks-compiled inside)"
     r"|coalesced_and_functional\[(3 ranks|hosts)"

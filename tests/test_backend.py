@@ -14,13 +14,13 @@ from torch.distributed import ReduceOp
 from perseus.errors import MismatchError
 from support import gpu
 from support.groups import in_group, raises
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS, TWO_RANKS
+from support.jobs import ONE_RANK, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.reference import LAYOUT_SHAPE, LAYOUTS, all_values, assert_rounded, values
 
 KINDS = {
     "two ranks": (TWO_RANKS, {}),
     "3 ranks": (THREE_RANKS, {}),
-    "hosts": (GLOO_HOSTS, {}),
+    "hosts": (TCP_HOSTS, {}),
     "GPU, NCCL": (THREE_RANKS, gpu.variables(seed=22, lazy=1)),
 }
 REDUCTIONS = {

@@ -18,7 +18,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from perseus.errors import NonFiniteGradientError
 from support import gpu
 from support.groups import raises, run_in_group
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
+from support.jobs import ONE_RANK, TCP_HOSTS, THREE_RANKS
 from support.processes import wait_until
 from support.training import loss_of, network, sgd
 
@@ -117,7 +117,7 @@ def run(pools, program, shape=THREE_RANKS, backend="perseus", **variables):
 
 
 def shape_for(name):
-    return GLOO_HOSTS if name == "hybrid" else THREE_RANKS
+    return TCP_HOSTS if name == "hybrid" else THREE_RANKS
 
 
 def on(rank, value):
@@ -175,7 +175,7 @@ def test_a_nan_in_one_shard_of_the_second_optimizer_in_a_mesh(pools):
         first.step()
         assert assert_stopped(trainer).endswith("of:\n  '4.bias', from rank 3")
 
-    run(pools, program, GLOO_HOSTS, **NAN_CHECK)
+    run(pools, program, TCP_HOSTS, **NAN_CHECK)
 
 
 def test_ranks_that_only_pass_a_nan_on_are_not_named(pools):
@@ -334,7 +334,7 @@ def test_the_lines_say_what_is_compressed(pools):
         Ddp(network()), Ddp(network())
 
     variables = {"PERSEUS_ACCUMULATE_N_STEPS": "2", "PERSEUS_CHANGE_HVD_ALLGATHER": "0"}
-    run_on_hosts = functools.partial(run, pools, shape=GLOO_HOSTS, **variables)
+    run_on_hosts = functools.partial(run, pools, shape=TCP_HOSTS, **variables)
     start = (
         "wire format FP32, since collectives are not compressed; no effect without DDP: "
         "PERSEUS_ACCUMULATE_N_STEPS; no effect in this job: PERSEUS_CHANGE_HVD_ALLGATHER\n"

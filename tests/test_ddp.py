@@ -11,14 +11,14 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 from support import gpu
 from support.ddp_programs import PROGRAMS, train
 from support.groups import EXACT, HAS_BACKEND, TURNED_OFF, counting_rounds, raises, run_in_group
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS, TWO_RANKS
+from support.jobs import ONE_RANK, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.pool import environment
 from support.training import network
 
 KINDS = {
     "2 ranks": (TWO_RANKS, {}),
     "3 ranks": (THREE_RANKS, {}),
-    "hosts": (GLOO_HOSTS, EXACT),
+    "hosts": (TCP_HOSTS, EXACT),
     "GPU, NCCL": (THREE_RANKS, {**EXACT, **gpu.variables(seed=21)}),
 }
 FEW = ("plain", "join", "subgroups", "sparse", "find_unused_parameters")
@@ -117,7 +117,7 @@ def test_between_hosts_buckets_are_smaller_but_not_for_the_users_hook(pools):
         theirs.register_comm_hook(sizes, noting)
         return train(ours, range(3), width=600), train(theirs, range(3), width=600), sizes
 
-    assert_as_on_gloo(pools[GLOO_HOSTS].configure(**EXACT), program)
+    assert_as_on_gloo(pools[TCP_HOSTS].configure(**EXACT), program)
 
 
 def test_a_lone_rank_is_left_alone(pools):

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 from perseus.errors import NonFiniteGradientError, SettingsError
 from support.feed import Feed, assert_all_close, gradients_at
 from support.groups import in_group, raises, run_in_group
-from support.jobs import GLOO_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.pool import environment
 from support.reference import widened
 from support.training import network
@@ -89,11 +89,11 @@ def test_by_default_16_bits_travel_between_hosts(pools):
         assert np.abs(found[0] - mean_sum([2])[0]).max() > 1e-5
         return feed.bits
 
-    job = pools[GLOO_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1")
+    job = pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1")
     before = len(job.printed())
     assert len(set(run_in_group(job, "gloo", check))) == 1
     printed = job.printed()[before:]
-    assert "4 ranks on 3 hosts; transport shared memory and Gloo, two levels" in printed
+    assert "4 ranks on 3 hosts; transport shared memory and TCP, two levels" in printed
 
 
 @pytest.mark.parametrize("as_view", [False, True], ids=["2 ranks", "as view"])

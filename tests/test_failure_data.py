@@ -13,7 +13,7 @@ from perseus.launch.outcome import End, Outcome
 from perseus.rendezvous.kv_store import KeyValueStore
 from perseus.runtime import current
 from support import launchers, warm
-from support.jobs import GLOO_HOSTS, THREE_RANKS
+from support.jobs import TCP_HOSTS, THREE_RANKS
 from support.processes import Processes
 
 MISLEADING = "rank 0 on host alpha is frozen or cut off"
@@ -36,7 +36,7 @@ def test_an_error_crosses_hosts_with_its_kind_and_culprit(pools):
         assert current.job().engine.fault() == failure
         return failure, current.job().host_labels[3]
 
-    job = pools[GLOO_HOSTS].configure()
+    job = pools[TCP_HOSTS].configure()
     job.forget_job()
     for failure, host in job.run(fail):
         text = f"rank 3 on host {host} failed: {MISLEADING}"

@@ -80,7 +80,7 @@ STARTS = {
     "Perseus starts MPI": (MPIRUN, "import mpi4py; mpi4py.rc.initialize = False" + THROUGH_MPI),
     "the program starts and ends MPI": (MPIRUN, BY_HAND + THROUGH_MPI),
     "MPI between hosts": (Shape(launchers.mpirun_on_hosts, (0, 1)), THROUGH_MPI),
-    "Gloo between hosts": (Shape(launchers.gloo_on_hosts, (0, 1)), HOROVOD),
+    "TCP between hosts": (Shape(launchers.by_hand_on_hosts, (0, 1)), HOROVOD),
     "perseusrun": (TWO_RANKS, HOROVOD),
     "torch's variables": (TORCH, HOROVOD),
     **({"the backend": (TORCH, BACKEND)} if HAS_BACKEND else {}),

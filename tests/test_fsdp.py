@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from support.ddp_programs import PROGRAMS
 from support.groups import TURNED_OFF, run_in_group
-from support.jobs import GLOO_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.training import loss_of, network
 
 
@@ -53,7 +53,7 @@ def test_fully_shard(pools, shape, reshards, tmp_path):
 
 
 def test_shards_of_copies_on_hosts(pools):
-    assert_as_on_gloo(pools[GLOO_HOSTS].configure(), functools.partial(sharded, (2, 2)))
+    assert_as_on_gloo(pools[TCP_HOSTS].configure(), functools.partial(sharded, (2, 2)))
 
 
 @pytest.mark.parametrize("name", ["plain", "join, by active ranks", "ZeroRedundancyOptimizer"])

@@ -39,8 +39,12 @@ def use_a_huge_tensor():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "shape",
-    [TWO_RANKS, Shape(launchers.gloo_on_hosts, (0, 1)), Shape(launchers.mpirun_on_hosts, (0, 1))],
-    ids=["shared memory", "Gloo", "MPI"],
+    [
+        TWO_RANKS,
+        Shape(launchers.by_hand_on_hosts, (0, 1)),
+        Shape(launchers.mpirun_on_hosts, (0, 1)),
+    ],
+    ids=["shared memory", "TCP", "MPI"],
 )
 def test_over_two_gibibytes(pools, shape):
     job = pools[shape].configure()

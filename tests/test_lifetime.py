@@ -13,7 +13,7 @@ import torch
 import perseus.torch.horovod as hvd
 from perseus.errors import ShutdownError
 from perseus.transport import nccl
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, TWO_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, TWO_RANKS
 from support.pool import on_every_rank
 
 
@@ -25,7 +25,7 @@ def place():
     ("shape", "places"),
     [
         (TWO_RANKS, [(0, 0, 2, 0, 1), (1, 1, 2, 0, 1)]),
-        (GLOO_HOSTS, [(0, 0, 2, 0, 3), (1, 0, 1, 1, 3), (2, 1, 2, 0, 1), (3, 0, 1, 2, 3)]),
+        (TCP_HOSTS, [(0, 0, 2, 0, 3), (1, 0, 1, 1, 3), (2, 1, 2, 0, 1), (3, 0, 1, 2, 3)]),
         (
             MPI_HOSTS,
             [(0, 0, 2, 0, 2), (1, 1, 2, 0, 2), (2, 0, 3, 1, 2), (3, 1, 3, 1, 2), (4, 2, 3, 0, 1)],
@@ -129,4 +129,4 @@ def test_a_rank_that_is_busy_for_longer_than_the_timeout_is_waited_for(pools):
         assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == hvd.size()
         return time.monotonic() - started
 
-    assert max(pools[GLOO_HOSTS].configure(GLOO_TIMEOUT_SECONDS="2").run(hold_the_interpreter)) > 2
+    assert max(pools[TCP_HOSTS].configure(GLOO_TIMEOUT_SECONDS="2").run(hold_the_interpreter)) > 2

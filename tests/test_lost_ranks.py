@@ -11,7 +11,7 @@ import torch
 
 import perseus.torch.horovod as hvd
 from support import launchers, warm
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
+from support.jobs import MPI_HOSTS, MPI_RANKS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.processes import Processes, alarm
 from support.training import OneOfTheRanks, network, sgd, train
 
@@ -51,9 +51,9 @@ def lose(job, victim, number, work):
     [
         (THREE_RANKS, 0, reduce_for_ever),
         (THREE_RANKS, 2, train_for_ever),
-        (GLOO_HOSTS, 0, train_for_ever),
-        (GLOO_HOSTS, 2, reduce_for_ever),
-        (GLOO_HOSTS, 3, reduce_for_ever),
+        (TCP_HOSTS, 0, train_for_ever),
+        (TCP_HOSTS, 2, reduce_for_ever),
+        (TCP_HOSTS, 3, reduce_for_ever),
     ],
 )
 def test_a_killed_rank(pools, shape, victim, work):
@@ -66,7 +66,7 @@ def test_a_killed_rank(pools, shape, victim, work):
         job.kill()
 
 
-@pytest.mark.parametrize(("shape", "victim"), [(MPI_RANKS, 2), (GLOO_HOSTS, 1), (MPI_HOSTS, 3)])
+@pytest.mark.parametrize(("shape", "victim"), [(MPI_RANKS, 2), (TCP_HOSTS, 1), (MPI_HOSTS, 3)])
 def test_a_frozen_rank(pools, shape, victim):
     job = pools[shape].configure(GLOO_TIMEOUT_SECONDS="2")
     try:
@@ -78,7 +78,7 @@ def test_a_frozen_rank(pools, shape, victim):
 
 @pytest.mark.parametrize("fault", ["killed", "frozen", "cut off"])
 def test_a_rank_that_is_lost_with_a_transfer_half_done(pools, get_network, fault):
-    job, host = pools[GLOO_HOSTS].configure(GLOO_TIMEOUT_SECONDS="2"), get_network().hosts[1]
+    job, host = pools[TCP_HOSTS].configure(GLOO_TIMEOUT_SECONDS="2"), get_network().hosts[1]
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(job.kill)
         cleanup.enter_context(host.slowed())
@@ -93,7 +93,7 @@ def test_a_rank_that_is_lost_with_a_transfer_half_done(pools, get_network, fault
         job.collect(job.start([0, 2, 3], hvd.shutdown), DEADLINE)
 
 
-@pytest.mark.parametrize("shape", [THREE_RANKS, GLOO_HOSTS], ids=["one host", "hosts"])
+@pytest.mark.parametrize("shape", [THREE_RANKS, TCP_HOSTS], ids=["one host", "hosts"])
 def test_ranks_that_wait_for_different_names(pools, shape):
     def wait():
         hvd.broadcast(torch.ones(2, 3), 0)
@@ -134,7 +134,7 @@ def interrupted(work):
 
 @pytest.mark.parametrize(
     ("shape", "work"),
-    [(TWO_RANKS, reduce_for_ever), (TWO_RANKS, hvd.shutdown), (GLOO_HOSTS, hvd.shutdown)],
+    [(TWO_RANKS, reduce_for_ever), (TWO_RANKS, hvd.shutdown), (TCP_HOSTS, hvd.shutdown)],
 )
 def test_ctrl_c_ends_a_wait_for_a_frozen_rank(pools, shape, work):
     job = pools[shape].configure()

@@ -1,17 +1,16 @@
 """MPI moves a rank's bytes only while that rank calls it. No peer may hang on that."""
 
 import contextlib
-import threading
+from pathlib import Path
 
 import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from perseus.runtime import communicators, current
 from support import warm
 from support.jobs import MPI_HOSTS
 from support.pool import Pool
-from support.processes import Processes, wait_until
+from support.processes import Processes
 
 DEADLINE = 40
 # As on a slow link or a new connection: most of a message stays in MPI's own queue.
@@ -39,32 +38,9 @@ def test_ranks_that_wait_for_their_neighbours_while_their_peers_wait_for_them(po
         assert job.collect(job.start(range(5), reduce), DEADLINE) == [[[15]] * 12] * 5
 
 
-@pytest.mark.parametrize("early_tag", [1, communicators._REPLAY_TAG])
-def test_a_transfer_ends_while_its_sender_waits_for_something_else(pools, tmp_path, early_tag):
-    arrived, size = tmp_path / "arrived", 500_000
-
-    def exchange():
-        transport = current.job().transports[0].branch(1000)
-        transport.buffer[:] = hvd.rank() + 7
-        early = transport.branch(early_tag)  # for a message that waits for its receive meanwhile
-        if hvd.rank() == 0:
-            finish = transport.start([(2, 0, size)], [])
-            has_arrived = wait_until(arrived.exists, DEADLINE / 2)
-            finish()
-            early.start([], [(2, 0, 1)])()
-            return has_arrived
-        early.start([(0, 0, 1)], [])()
-        transport.start([], [(0, 0, size)])()
-        arrived.touch()
-        return set(transport.buffer[:size].tolist())
-
-    with congested_job(pools) as job:
-        assert job.collect(job.start([0, 2], exchange), DEADLINE) == [True, {7}]
-
-
 def test_shutdown_ends_the_thread_that_calls_mpi(pools):
     def has_thread():
-        return any(thread.name == "perseus-mpi" for thread in threading.enumerate())
+        return "perseus-mpi\n" in map(Path.read_text, Path("/proc/self/task").glob("*/comm"))
 
     job = pools[MPI_HOSTS].configure()
     assert all(job.run(has_thread))

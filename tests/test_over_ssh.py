@@ -87,16 +87,16 @@ def pester():
     assert hvd.allreduce(torch.ones(1), op=hvd.Sum) == 3
 
 
-def test_gloo_beside_strangers_and_a_second_job(cluster):
+def test_tcp_beside_strangers_and_a_second_job(cluster):
     start = functools.partial(job_over_ssh, cluster, "-H")
     with start("10.77.1.2:2,10.77.1.3") as job, start("beta,gamma:2") as other:
-        assert "3 ranks on 2 hosts; transport shared memory and Gloo" in job.printed()
+        assert "3 ranks on 2 hosts; transport shared memory and TCP" in job.printed()
         assert job.run(lambda: (hvd.local_size(), socket.gethostname())) == [
             (2, "beta"),
             (2, "beta"),
             (1, "gamma"),
         ]
-        # Only Gloo's own are left, on the network that -H has named.
+        # Only those of the streams are left, on the network that -H has named.
         assert {address for ports in job.run(listening_ports) for address, _ in ports} == {
             "10.77.1.2",
             "10.77.1.3",

@@ -76,7 +76,7 @@ def work():
 )
 def test_process_sets_and_replay(get_network, with_pages, hosts, pages):
     def launch(command):
-        commands = launchers.gloo_on_hosts(get_network(), hosts, command)
+        commands = launchers.by_hand_on_hosts(get_network(), hosts, command)
         return [with_pages(pages[host], each) for host, each in zip(hosts, commands)]
 
     job = Pool(len(hosts), launch)

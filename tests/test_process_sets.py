@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, THREE_RANKS
+from support.jobs import MPI_HOSTS, MPI_RANKS, TCP_HOSTS, THREE_RANKS
 from support.pool import environment, on_every_rank
 from support.processes import wait_until
 from support.reference import all_values, assert_rounded, values
@@ -182,7 +182,7 @@ def test_a_job_on_each_half_of_a_communicator(pools, shape):
     assert restarted(pools[shape], body) == [halves[rank % 2] for rank in range(size)]
 
 
-@pytest.mark.parametrize("shape", [THREE_RANKS, MPI_RANKS, GLOO_HOSTS], ids=["run", "mpi", "hosts"])
+@pytest.mark.parametrize("shape", [THREE_RANKS, MPI_RANKS, TCP_HOSTS], ids=["run", "mpi", "hosts"])
 def test_a_job_of_some_of_the_launched_ranks(pools, shape):
     def body(rank):
         if rank in (1, 2):

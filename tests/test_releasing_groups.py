@@ -21,7 +21,7 @@ from perseus.errors import HorovodInternalError, MismatchError
 from perseus.torch.ddp import set_numbers
 from support import gpu, groups
 from support.groups import in_group, process_group, raises, run_in_group
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS
 from support.processes import wait_until
 from support.training import network
 
@@ -159,7 +159,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_subgroups(pools, case):
-    run_in_group(pools[GLOO_HOSTS].configure(), "perseus", lambda: assert_flat(CASES[case]))
+    run_in_group(pools[TCP_HOSTS].configure(), "perseus", lambda: assert_flat(CASES[case]))
 
 
 @pytest.mark.parametrize("backend", ["perseus", "gloo"])
@@ -190,11 +190,11 @@ def test_the_default_group(pools, tmp_path):
             collectives(dist.new_group())
         groups._recent_groups.clear()
 
-    pools[GLOO_HOSTS].configure().run(assert_flat, one_round)
+    pools[TCP_HOSTS].configure().run(assert_flat, one_round)
 
 
 @pytest.mark.parametrize(
-    "shape", [GLOO_HOSTS, pytest.param(MPI_HOSTS, marks=pytest.mark.slow)], ids=["Gloo", "MPI"]
+    "shape", [TCP_HOSTS, pytest.param(MPI_HOSTS, marks=pytest.mark.slow)], ids=["TCP", "MPI"]
 )
 def test_process_sets(pools, shape):
     def one_round(number):
@@ -225,7 +225,7 @@ def test_tags_are_used_again_but_never_twice_at_once(pools):
                 for _ in range(16):
                     dist.new_group()
 
-    run_in_group(pools[GLOO_HOSTS].configure(), "perseus", program)
+    run_in_group(pools[TCP_HOSTS].configure(), "perseus", program)
 
 
 @pytest.mark.parametrize("case", ["collective", "message", "DDP", "ranks that do not rise"])

@@ -8,7 +8,7 @@ import torch
 import perseus.torch.horovod as hvd
 from perseus import settings
 from perseus.errors import SettingsError
-from support.jobs import GLOO_HOSTS, MPI_RANKS, THREE_RANKS, TWO_RANKS
+from support.jobs import MPI_RANKS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.pool import environment
 from support.processes import ROOT
 
@@ -117,7 +117,7 @@ def init_with(variables_of_rank_1):
         return str(error)
 
 
-@pytest.mark.parametrize("shape", [THREE_RANKS, MPI_RANKS, GLOO_HOSTS], ids=["run", "mpi", "hosts"])
+@pytest.mark.parametrize("shape", [THREE_RANKS, MPI_RANKS, TCP_HOSTS], ids=["run", "mpi", "hosts"])
 @pytest.mark.parametrize(
     ("variable", "text", "complaint"),
     [
@@ -185,9 +185,9 @@ def test_an_unknown_name_on_any_rank_warns_with_the_nearest(pools):
             "overruled: AIAK_FP16_COMPRESSION",
         ),
         (
-            GLOO_HOSTS,
+            TCP_HOSTS,
             {"PERSEUS_ALLREDUCE_GRADIENT_SCALE": "64"},
-            "4 ranks on 3 hosts; transport shared memory and Gloo, two levels; 4 lanes; "
+            "4 ranks on 3 hosts; transport shared memory and TCP, two levels; 4 lanes; "
             "wire format FP32 inside a host and FP16 x 64 between hosts",
         ),
     ],

@@ -15,11 +15,9 @@ import torch
 import perseus.torch.horovod as hvd
 from perseus.failure import FailureKind
 from perseus.runtime import current
-from perseus.transport import gloo
-from perseus.transport.waiter import Waiter
 from support import gpu
 from support.elastic import ElasticJob, loopbacks
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS
 from support.processes import clean_environment, marked_processes, wait_until
 
 LIMIT = 3
@@ -109,28 +107,16 @@ def test_while_all_ranks_wait_for_different_things(pools, tmp_path):
     assert "perseus:" not in job.printed_by(wait)
 
 
-def test_in_the_middle_of_a_transfer_between_hosts(pools, get_network):
-    def set_limit(seconds):
-        before, gloo._TRANSFER_SECONDS = gloo._TRANSFER_SECONDS, seconds
-        return before
-
-    job = pools[GLOO_HOSTS]
-    [usual, *_] = job.run(set_limit, LIMIT)
-    job.forget_job()
-    job.configure(**IMPATIENT, PERSEUS_ALLREDUCE_DTYPE="1").run(set_limit, usual)
+@pytest.mark.parametrize("transport", ["tcp", pytest.param("gloo", marks=pytest.mark.slow)])
+def test_in_the_middle_of_a_transfer_between_hosts(pools, get_network, transport):
+    job = pools[TCP_HOSTS]
+    job.configure(**IMPATIENT, PERSEUS_ALLREDUCE_DTYPE="1", PERSEUS_TRANSPORT=transport)
     job.forget_job()
     with get_network().hosts[1].slowed():
         job.start(range(job.size), sum_ones, 200_000)
         time.sleep(0.3)
         suspend(pids_of(job)[::-1])
         assert job.collect(range(job.size)) == [[job.size]] * job.size
-
-
-def test_a_transfer_that_never_ends_still_has_its_limit():
-    waiter = Waiter(0.3)
-    with pytest.raises(RuntimeError, match=r"has not ended in 0\.3 s"):
-        waiter.start(lambda: time.sleep(2))()
-    waiter.close()
 
 
 @pytest.mark.slow

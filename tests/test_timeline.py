@@ -35,7 +35,7 @@ def reduce(name):
 
 @pytest.mark.parametrize(
     ("kind", "prefix"),
-    [("2 ranks", "lane"), ("Gloo, two levels", "lane"), ("GPU, NCCL, 2 ranks", "GPU lane")],
+    [("2 ranks", "lane"), ("TCP, two levels", "lane"), ("GPU, NCCL, 2 ranks", "GPU lane")],
 )
 def test_each_lane_has_a_track(pools, tmp_path, kind, prefix):
     path, names = tmp_path / "timeline.json", [*"abcdefg", AWKWARD_NAME]

@@ -7,7 +7,7 @@ from torch import nn
 
 import perseus.torch.horovod as hvd
 from support import gpu
-from support.jobs import FOUR_RANKS, GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import FOUR_RANKS, MPI_HOSTS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.reference import all_values, assert_rounded, bits, values, widened
 
 FP16_EPSILON = 2.0**-10
@@ -15,8 +15,8 @@ FP16_EPSILON = 2.0**-10
 # Each sends FP16 on some hop.
 COMPRESSING = {
     "one host": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
-    "Gloo, unset": (GLOO_HOSTS, {}),
-    "Gloo, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
+    "TCP, unset": (TCP_HOSTS, {}),
+    "TCP, flat": (TCP_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
     "MPI, everywhere": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "MPI, mixed": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2"}),
     "GPU, NCCL, unset": (THREE_RANKS, gpu.variables(hosts=[0, 0, 1], seed=5)),
@@ -168,17 +168,17 @@ def test_compression_argument_overrides_the_variable(pools):
     pools[TWO_RANKS].configure(PERSEUS_ALLREDUCE_DTYPE="1").run(reduce)
 
 
-# A sum over n parties has each send 2(n-1)/n of the data. Two levels have 2 (MPI) or 3 (Gloo)
-# hosts as parties; flat has 4 ranks (Gloo), of which the second host has one.
+# A sum over n parties has each send 2(n-1)/n of the data. Two levels have 2 (MPI) or 3 (TCP)
+# hosts as parties; flat has 4 ranks (TCP), of which the second host has one.
 @pytest.mark.parametrize(
     ("shape", "dtype", "mode", "bytes_per_element"),
     [
         (MPI_HOSTS, "1", "1", 4),
         (MPI_HOSTS, "2", "", 2),
-        (GLOO_HOSTS, "1", "", 4 * 4 / 3),
-        (GLOO_HOSTS, "", "", 2 * 4 / 3),
-        (GLOO_HOSTS, "1", "0", 4 * 6 / 4),
-        (GLOO_HOSTS, "0", "0", 2 * 6 / 4),
+        (TCP_HOSTS, "1", "", 4 * 4 / 3),
+        (TCP_HOSTS, "", "", 2 * 4 / 3),
+        (TCP_HOSTS, "1", "0", 4 * 6 / 4),
+        (TCP_HOSTS, "0", "0", 2 * 6 / 4),
     ],
 )
 def test_bytes_on_the_link(pools, get_network, shape, dtype, mode, bytes_per_element):

@@ -10,9 +10,9 @@
 #include "bindings/channel.h"
 #include "bindings/forked_mpi.h"
 #include "bindings/gradient_hooks.h"
+#include "bindings/networks.h"
 #include "bindings/python_errors.h"
 #include "bindings/python_gpu.h"
-#include "bindings/python_transport.h"
 #include "bindings/rank.h"
 #include "kernels/checksum.h"
 #include "kernels/copies.h"
@@ -25,17 +25,15 @@ namespace perseus {
 namespace {
 
 std::shared_ptr<Rank> start(const Topology& topology, Options options, int memory_fd, int wake_fd,
-                            std::vector<std::pair<int, int>> links,
-                            const std::vector<py::object>& adapters, py::object gpu_setup) {
+                            std::vector<std::pair<int, int>> sockets,
+                            std::optional<TcpWiring> streams, const py::object& network,
+                            py::object gpu_setup) {
   options.gpu = gpu_options_from(gpu_setup);
   Wiring wiring{
       std::make_shared<Mapping>(memory_fd, 0, MemoryLayout(topology, options).shared_bytes),
       wake_fd,
-      std::move(links),
-      {}};
-  for (const py::object& adapter : adapters) {
-    wiring.transports.push_back(std::make_shared<PythonTransport>(adapter));
-  }
+      {std::move(sockets), std::move(streams)},
+      network_from(network)};
   return std::make_shared<Rank>(topology, options, std::move(wiring), memory_fd,
                                 std::move(gpu_setup));
 }
@@ -136,9 +134,6 @@ void define_setup(py::module_& module) {
       .def_readwrite("cores", &Options::cores)
       .def_readwrite("reports_stalls", &Options::reports_stalls)
       .def("set_seconds", set_seconds, arg("timeout"), arg("stall_warning"), arg("stall_limit"));
-  module.def("transport_bytes", [](const Topology& topology, const Options& options) {
-    return MemoryLayout(topology, options).transport_bytes;
-  });
   // Python has neither call if it was built against an old C library, as conda's is.
   module.def("new_memory_fd",
              [] { return checked(syscall(SYS_memfd_create, "perseus", MFD_CLOEXEC)); });
@@ -198,6 +193,7 @@ PYBIND11_MODULE(_core, module) {
   perseus::define_enums(module);
   perseus::define_engine(module);
   perseus::define_channel(module);
+  perseus::define_networks(module);
   perseus::define_setup(module);
   perseus::define_gpu(module);
 }

@@ -6,8 +6,6 @@
 #include <csignal>
 #include <set>
 
-#include "bindings/python_transport.h"
-
 namespace py = pybind11;
 
 namespace perseus {
@@ -277,14 +275,13 @@ void Rank::say_farewell() {
 }
 
 // Each set has a part of the host's memory file to itself, which costs nothing until it is used.
-void Rank::add_set(uint32_t id, const std::vector<int>& ranks, py::object adapter, bool replays,
+void Rank::add_set(uint32_t id, const std::vector<int>& ranks, int tag, bool replays,
                    uint32_t whole) {
   Engine& running = engine();
   const size_t offset = layout_.offset_of_set(id);
-  running.add_set(
-      id, ranks,
-      {std::make_shared<Mapping>(memory_fd_.get(), offset, layout_.lane_bytes),
-       adapter.is_none() ? nullptr : std::make_shared<PythonTransport>(adapter), replays, whole});
+  running.add_set(id, ranks,
+                  {std::make_shared<Mapping>(memory_fd_.get(), offset, layout_.lane_bytes), tag,
+                   replays, whole});
 }
 
 void Rank::remove_set(uint32_t id) {

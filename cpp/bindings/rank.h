@@ -78,8 +78,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   int join(pybind11::object make_filler);
   // Returns when all ranks have called it. See Request::fillers.
   void say_farewell();
-  void add_set(uint32_t id, const std::vector<int>& ranks, pybind11::object adapter, bool replays,
-               uint32_t whole);
+  void add_set(uint32_t id, const std::vector<int>& ranks, int tag, bool replays, uint32_t whole);
   void remove_set(uint32_t id);
   // For a helper's thread, which the caller has to join after the shutdown.
   void release_set(uint32_t id);

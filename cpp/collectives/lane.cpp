@@ -1,11 +1,10 @@
 #include "collectives/lane.h"
 
 #include <cstring>
+#include <utility>
 
 namespace perseus {
 namespace {
-
-constexpr size_t kScatteredPiece = 8 << 20;
 
 Segment bytes_at(void* data, size_t count) {
   return {nullptr, static_cast<std::byte*>(data), count};
@@ -13,44 +12,45 @@ Segment bytes_at(void* data, size_t count) {
 
 }  // namespace
 
-Lane::Lane(const Topology& topology, SharedSlots slots, std::shared_ptr<Transport> transport,
+Lane::Lane(const Topology& topology, SharedSlots slots, std::unique_ptr<Exchanger> exchanger,
            bool two_level)
     : topology_(topology),
-      transport_(std::move(transport)),
+      exchanger_(std::move(exchanger)),
       two_level_(two_level && topology.host_count() < topology.size()),
       host_(slots) {
-  if (!transport_) return;
+  if (!exchanger_) return;
   const int me = topology.job_rank(topology.rank());
   std::vector<int> all;
   for (int rank = 0; rank < topology.size(); ++rank) all.push_back(topology.job_rank(rank));
-  everyone_.emplace(*transport_, all, me);
+  everyone_.emplace(*exchanger_, all, me);
   if (!two_level_) return;
   if (topology.local_rank() < topology.smallest_host_size()) {
     std::vector<int> carriers;
     for (int host = 0; host < topology.host_count(); ++host) {
       carriers.push_back(topology.job_rank(topology.ranks_on(host)[topology.local_rank()]));
     }
-    carriers_.emplace(*transport_, std::move(carriers), me);
+    carriers_.emplace(*exchanger_, std::move(carriers), me);
   }
-  two_levels_.emplace(host_.slots(), carriers_ ? &carriers_->pipeline() : nullptr,
-                      topology.smallest_host_size(),
-                      Pipeline::piece_bytes(transport_->capacity(), topology.host_count()));
+  two_levels_.emplace(host_.slots(), carriers_ ? &carriers_->pipeline() : nullptr, topology,
+                      exchanger_->capacity());
+  scatter_.emplace(host_.slots(), carriers_ ? &carriers_->party() : nullptr, topology,
+                   exchanger_->capacity());
 }
 
 void Lane::allreduce(const Payload& payload, Reduction reduction, Compress where) {
   // A 16-bit tensor is not compressed, but its FP32 partial sums are, between hosts.
   const auto between_hosts = where == Compress::Nowhere ? std::nullopt : reduction.compression;
-  const bool flat = transport_ && (!two_level_ || reduction.is_flat);
+  const bool flat = exchanger_ && (!two_level_ || reduction.is_flat);
   const bool first_hop_compressed =
       flat ? where != Compress::Nowhere : where == Compress::Everywhere;
   if (!first_hop_compressed || reduction.type != DType::Float32) reduction.compression.reset();
   if (flat) return everyone_->pipeline().allreduce(payload, reduction);
-  if (!transport_) return host_.allreduce(payload, reduction);
+  if (!exchanger_) return host_.allreduce(payload, reduction);
   two_levels_->allreduce(payload, reduction, between_hosts);
 }
 
 void Lane::share(const std::vector<Payload>& blocks) {
-  if (!transport_) return host_.share(blocks);
+  if (!exchanger_) return host_.share(blocks);
   if (!two_level_) return everyone_->share(blocks);
   share_in_two_levels(blocks);
 }
@@ -93,28 +93,9 @@ void Lane::alltoall(std::vector<Segment> sends, std::vector<Segment> receives, s
 }
 
 void Lane::reduce_scatter(const std::vector<Segment>& blocks, const Reduction& reduction) {
-  if (!transport_) return host_.reduce_scatter(blocks, reduction);
+  if (!exchanger_) return host_.reduce_scatter(blocks, reduction);
   if (!two_level_) return everyone_->reduce_scatter(blocks, reduction);
-  reduce_scatter_in_two_levels(blocks, reduction);
-}
-
-// An allreduce sends a byte from a host twice at most, where each of its ranks would send it once.
-void Lane::reduce_scatter_in_two_levels(const std::vector<Segment>& blocks,
-                                        const Reduction& reduction) {
-  const size_t width = size_of(reduction.type);
-  const size_t longest = longest_of(blocks);
-  const size_t step = std::min(longest, kScatteredPiece / width / blocks.size());
-  std::vector<std::byte> discarded(blocks.size() * step * width);
-  std::vector<Segment> stretches(blocks.size());
-  for (size_t first = 0; first < longest; first += step) {
-    Payload payload;
-    for (int rank = 0; rank < topology_.size(); ++rank) {
-      stretches[rank] = stretch_of(blocks[rank], first, step, width);
-      if (rank != topology_.rank()) stretches[rank].out = &discarded[rank * step * width];
-      payload.add(stretches[rank]);
-    }
-    allreduce(payload, reduction, Compress::Nowhere);
-  }
+  scatter_->run(blocks, reduction);
 }
 
 std::vector<uint64_t> Lane::gather(const std::vector<uint64_t>& numbers) {
@@ -137,10 +118,6 @@ std::vector<std::string> Lane::gather(const std::string& message) {
   for (std::string& each : messages) blocks.push_back(bytes_at(each.data(), each.size()));
   share(std::move(blocks));
   return messages;
-}
-
-void Lane::abort() {
-  if (transport_) transport_->abort();
 }
 
 }  // namespace perseus

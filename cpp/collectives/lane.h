@@ -8,6 +8,7 @@
 #include "collectives/collective.h"
 #include "collectives/host_group.h"
 #include "collectives/network_group.h"
+#include "collectives/two_level_scatter.h"
 #include "collectives/two_levels.h"
 #include "support/topology.h"
 
@@ -18,8 +19,8 @@ namespace perseus {
 // order.
 class Lane {
  public:
-  // `transport` is null on a single host.
-  Lane(const Topology& topology, SharedSlots slots, std::shared_ptr<Transport> transport,
+  // `exchanger` is null on a single host.
+  Lane(const Topology& topology, SharedSlots slots, std::unique_ptr<Exchanger> exchanger,
        bool two_level);
 
   Lane(const Lane&) = delete;
@@ -43,20 +44,18 @@ class Lane {
   // All ranks have equally many numbers.
   std::vector<uint64_t> gather(const std::vector<uint64_t>& numbers);
 
-  void abort();
-
  private:
   void share_in_two_levels(const std::vector<Payload>& blocks);
-  void reduce_scatter_in_two_levels(const std::vector<Segment>& blocks, const Reduction& reduction);
 
   const Topology& topology_;
-  std::shared_ptr<Transport> transport_;
+  std::unique_ptr<Exchanger> exchanger_;
   bool two_level_;
   HostGroup host_;
   std::optional<NetworkGroup> everyone_;
   std::optional<NetworkGroup>
       carriers_;  // the ranks that have this local rank, if every host has one
   std::optional<TwoLevels> two_levels_;
+  std::optional<TwoLevelScatter> scatter_;
 };
 
 }  // namespace perseus

@@ -5,47 +5,83 @@
 namespace perseus {
 
 void NetworkGroup::share(const std::vector<Payload>& blocks) {
-  size_t longest = 0;
-  std::vector<int> senders;
+  size_t total = 0;
+  int largest = 0;
   for (int member = 0; member < size(); ++member) {
-    longest = std::max(longest, blocks[member].count());
-    if (blocks[member].count() > 0) senders.push_back(member);
+    total += blocks[member].count();
+    if (blocks[member].count() > blocks[largest].count()) largest = member;
   }
-  if (senders.size() == 1) return broadcast(blocks[senders[0]], senders[0]);
+  if (total == blocks[largest].count()) return broadcast(blocks[largest], largest);
+  if (party_.is_small(total) && total <= party_.capacity()) return share_small(blocks);
+  share_in_windows(blocks, blocks[largest].count());
+}
 
-  const size_t step = party_.capacity() / size();
-  for (size_t first = 0; first < longest; first += step) {
-    const Range own = blocks[party_.me()].window(first, step);
-    blocks[party_.me()].read(own, party_.buffer() + party_.me() * step);
-    for (int member = 0; member < size(); ++member) {
-      party_.send(member, party_.me() * step, own.count);
-      party_.receive(member, member * step, blocks[member].window(first, step).count);
-    }
-    party_.exchange();
-    for (int member : senders) {
-      if (member == party_.me()) continue;
-      blocks[member].write(blocks[member].window(first, step), party_.buffer() + member * step);
-    }
+void NetworkGroup::share_small(const std::vector<Payload>& blocks) {
+  const auto block_at = [&](int place) -> auto& { return blocks[party_.member_at(place)]; };
+  std::vector<size_t> offsets{0};
+  for (int place = 0; place < size(); ++place)
+    offsets.push_back(offsets.back() + block_at(place).count());
+  block_at(0).read({0, offsets[1]}, party_.buffer());
+  party_.finish(party_.disseminate([&](int place) { return offsets[place]; }));
+  for (int place = 1; place < size(); ++place) {
+    block_at(place).write({0, block_at(place).count()}, party_.buffer() + offsets[place]);
   }
 }
 
-// Down a binary tree, so that no link carries the block more than twice.
+// One window is on the network while the next is read and the last is written.
+void NetworkGroup::share_in_windows(const std::vector<Payload>& blocks, size_t longest) {
+  const size_t step = party_.capacity() / (2 * size());
+  const auto cell = [&](size_t k, int member) { return (k % 2 * size() + member) * step; };
+  const int me = party_.me();
+  party_.two_at_a_time((longest + step - 1) / step,
+                       [&](size_t k) {
+                         const Range own = blocks[me].window(k * step, step);
+                         blocks[me].read(own, party_.buffer() + cell(k, me));
+                         for (int member = 0; member < size(); ++member) {
+                           party_.send(member, cell(k, me), own.count);
+                           party_.receive(member, cell(k, member),
+                                          blocks[member].window(k * step, step).count);
+                         }
+                       },
+                       [&](size_t k) {
+                         for (int member = 0; member < size(); ++member) {
+                           const Range window = blocks[member].window(k * step, step);
+                           if (member != me)
+                             blocks[member].write(window, party_.buffer() + cell(k, member));
+                         }
+                       });
+}
+
+// Pieces flow down a tree. A long block takes a chain, in which each link carries it once.
 void NetworkGroup::broadcast(const Payload& block, int root) {
+  const size_t step = std::min(Transfer::kMostBytes, party_.capacity() / 4);
+  const size_t pieces = (block.count() + step - 1) / step;
+  const bool is_long = pieces >= static_cast<size_t>(size());
+  const int children = is_long ? 1 : party_.is_small(block.count() * size()) ? Party::kRadix : 2;
   const int place = (party_.me() - root + size()) % size();
-  for (size_t first = 0; first < block.count(); first += party_.capacity()) {
-    const Range piece = block.window(first, party_.capacity());
-    if (place == 0) {
-      block.read(piece, party_.buffer());
-    } else {
-      party_.receive(((place - 1) / 2 + root) % size(), 0, piece.count);
-      party_.exchange();
-      block.write(piece, party_.buffer());
+
+  // By the time that a cell is received into again, FIFO order has ended the sends from it.
+  const size_t cells = party_.capacity() / step, ahead = cells / 2 - 1;
+  std::vector<Party::Exchange> ends(cells);
+  const auto piece = [&](size_t k) { return block.window(k * step, step); };
+  const auto receive = [&](size_t k) {
+    party_.receive(((place - 1) / children + root) % size(), k % cells * step, piece(k).count);
+    ends[k % cells] = party_.start();
+  };
+  for (size_t k = 0; k < ahead && place > 0; ++k) receive(k);
+  for (size_t k = 0; k < pieces; ++k) {
+    std::byte* const cell = party_.buffer() + k % cells * step;
+    if (place > 0) receive(k + ahead);
+    party_.finish(ends[k % cells]);
+    if (place == 0) block.read(piece(k), cell);
+    for (int child = children * place + 1; child <= children * (place + 1) && child < size();
+         ++child) {
+      party_.send((child + root) % size(), k % cells * step, piece(k).count);
     }
-    for (int child : {2 * place + 1, 2 * place + 2}) {
-      if (child < size()) party_.send((child + root) % size(), 0, piece.count);
-    }
-    party_.exchange();
+    ends[k % cells] = party_.start();
+    if (place > 0) block.write(piece(k), cell);
   }
+  party_.exchange();
 }
 
 size_t NetworkGroup::cell_bytes() const {

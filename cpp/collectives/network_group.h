@@ -10,9 +10,10 @@ namespace perseus {
 // Collectives among chosen ranks of the job, over a transport.
 class NetworkGroup final : public Cells {
  public:
-  NetworkGroup(Transport& transport, std::vector<int> members, int rank)
-      : party_(transport, std::move(members), rank), pipeline_(party_) {}
+  NetworkGroup(Exchanger& exchanger, std::vector<int> members, int rank)
+      : party_(exchanger, std::move(members), rank), pipeline_(party_) {}
 
+  Party& party() { return party_; }
   Pipeline& pipeline() { return pipeline_; }
 
   // Member i owns blocks[i]; afterwards every member has them all.
@@ -27,6 +28,8 @@ class NetworkGroup final : public Cells {
     return cell_to(member == party_.me() ? member : size() + member);
   }
 
+  void share_small(const std::vector<Payload>& blocks);
+  void share_in_windows(const std::vector<Payload>& blocks, size_t longest);
   void broadcast(const Payload& block, int root);
 
   int size() const { return party_.size(); }

@@ -1,54 +1,63 @@
 #pragma once
 
-#include <algorithm>
-#include <optional>
+#include <functional>
+#include <utility>
 #include <vector>
 
-#include "transport/transport.h"
+#include "transport/exchanger.h"
 
 namespace perseus {
 
-// Chosen ranks of the job, as one of them reaches the others. Members are numbered from 0.
+// Chosen ranks of the job, as one of them reaches the others. Members are numbered from 0. They
+// also stand in a circle, in which this one has place 0 and the next member place 1.
 class Party {
  public:
-  using Exchange = std::optional<uint64_t>;  // none if there was nothing to move
+  using Exchange = Exchanger::Exchange;
 
-  Party(Transport& transport, std::vector<int> ranks, int own_rank)
-      : transport_(transport),
-        ranks_(std::move(ranks)),
-        me_(static_cast<int>(std::find(ranks_.begin(), ranks_.end(), own_rank) - ranks_.begin())) {}
+  // Up to so many members, a small exchange takes one round.
+  static constexpr int kRadix = 8;
+
+  Party(Exchanger& exchanger, std::vector<int> ranks, int own_rank);
 
   int size() const { return static_cast<int>(ranks_.size()); }
   int me() const { return me_; }
-  std::byte* buffer() const { return transport_.buffer(); }
-  size_t capacity() const { return transport_.capacity(); }
+  int place_of(int member) const { return (member - me_ + size()) % size(); }
+  int member_at(int place) const { return (me_ + place) % size(); }
+  std::byte* buffer() const { return exchanger_.buffer(); }
+  size_t capacity() const { return exchanger_.capacity(); }
 
-  // These two add to the next exchange.
-  void send(int member, size_t offset, size_t bytes) {
-    if (member != me_ && bytes > 0) sends_.push_back({ranks_[member], offset, bytes});
-  }
-  void receive(int member, size_t offset, size_t bytes) {
-    if (member != me_ && bytes > 0) receives_.push_back({ranks_[member], offset, bytes});
-  }
+  // These two add to the next exchange. They pass over this member, and an empty range.
+  void send(int member, size_t offset, size_t bytes);
+  void receive(int member, size_t offset, size_t bytes);
 
-  Exchange start() {
-    if (sends_.empty() && receives_.empty()) return {};
-    const uint64_t started = transport_.start(sends_, receives_);
-    sends_.clear();
-    receives_.clear();
-    return started;
-  }
-  void finish(Exchange exchange) {
-    if (exchange) transport_.finish(*exchange);
-  }
+  Exchange start();
+  // Also waits for all that were started before it.
+  void finish(Exchange exchange) { exchanger_.finish(exchange); }
   void exchange() { finish(start()); }
 
+  // Whether so many bytes from all members together cost less than the messages for them.
+  bool is_small(size_t total) const;
+  // An allgather in few messages, whose last round is left under way. The blocks lie end to end in
+  // the order of their members' places, and `offset_of(size())` is their end.
+  Exchange disseminate(const std::function<size_t(int place)>& offset_of);
+
+  // `fill(k)` adds to exchange k, and `take(k)` follows its end. The next is under way meanwhile.
+  template <typename Fill, typename Take>
+  void two_at_a_time(size_t count, Fill fill, Take take) {
+    Exchange earlier = {};
+    for (size_t k = 0; k <= count; ++k) {
+      if (k < count) fill(k);
+      finish(std::exchange(earlier, start()));
+      if (k > 0) take(k - 1);
+    }
+  }
+
  private:
-  Transport& transport_;
+  Exchanger& exchanger_;
   std::vector<int> ranks_;
   int me_;
-  std::vector<Transfer> sends_;
-  std::vector<Transfer> receives_;
+  std::vector<std::pair<int, Transfer>> next_;  // with their turns
+  std::vector<Transfer> ordered_;
 };
 
 }  // namespace perseus

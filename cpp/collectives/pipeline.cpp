@@ -7,9 +7,7 @@
 namespace perseus {
 namespace {
 
-// Up to this many bytes from all members together, sending everything to everyone beats a second
-// round trip.
-constexpr size_t kSmallExchange = 64 << 10;
+constexpr size_t kShortestPiece = 64 << 10;
 
 // Slices are rounded up, by this much at most.
 constexpr size_t kSliceSlack = kCacheLine * size_of(DType::Int128);
@@ -21,7 +19,7 @@ size_t region_bytes(size_t piece_bytes, int members) {
 }  // namespace
 
 size_t Pipeline::capacity_for(size_t piece_bytes, int members) {
-  return kDepth * region_bytes(std::max(piece_bytes, kSmallExchange), members);
+  return kDepth * region_bytes(std::max(piece_bytes, kShortestPiece), members);
 }
 
 size_t Pipeline::piece_bytes(size_t capacity, int members) {
@@ -72,9 +70,13 @@ void Pipeline::end(size_t k) {
 void Pipeline::send_own_values(Flight& flight) {
   const size_t width = flight.codec.wire_size();
   // Two members move the same bytes either way.
-  flight.is_whole =
-      party_.size() == 2 || flight.piece.count * width * party_.size() <= kSmallExchange;
+  const size_t bytes = flight.piece.count * width, total = bytes * party_.size();
+  flight.is_whole = party_.size() == 2 || (party_.is_small(total) && total <= 2 * piece_bytes_);
   flight.payload->pack(flight.piece, flight.codec.pack, party_.buffer() + flight.region);
+  if (flight.is_whole) {
+    flight.exchange = party_.disseminate([&](int place) { return flight.region + place * bytes; });
+    return;
+  }
   for (int member = 0; member < party_.size(); ++member) {
     const Range theirs = part_of(flight, member);
     party_.send(member, flight.region + theirs.first * width, theirs.count * width);
@@ -127,6 +129,7 @@ Range Pipeline::part_of(const Flight& flight, int member) const {
 
 size_t Pipeline::inbox(const Flight& flight, int member) const {
   const size_t bytes_each = part_of(flight, party_.me()).count * flight.codec.wire_size();
+  if (flight.is_whole) return flight.region + party_.place_of(member) * bytes_each;
   return flight.region + piece_bytes_ + (member - (member > party_.me())) * bytes_each;
 }
 

@@ -2,11 +2,20 @@
 
 namespace perseus {
 
-TwoLevels::TwoLevels(SharedSlots& slots, Pipeline* network, int carriers, size_t piece_bytes)
+namespace {
+
+// Rather than send shorter messages, fewer carriers take a chunk.
+constexpr size_t kShortestMessage = 32 << 10;
+
+}  // namespace
+
+TwoLevels::TwoLevels(SharedSlots& slots, Pipeline* network, const Topology& topology,
+                     size_t capacity)
     : slots_(slots),
       network_(network),
-      carriers_(carriers),
-      piece_bytes_(piece_bytes),
+      hosts_(topology.host_count()),
+      carriers_(topology.smallest_host_size()),
+      piece_bytes_(Pipeline::piece_bytes(capacity, hosts_)),
       sources_(slots.ranks()) {}
 
 void TwoLevels::allreduce(const Payload& payload, const Reduction& reduction,
@@ -17,6 +26,11 @@ void TwoLevels::allreduce(const Payload& payload, const Reduction& reduction,
     Chunk& chunk = chunks_[k % Pipeline::kDepth];
     chunk.range = payload.window(k * step, step);
     chunk.codec = codec;
+    const size_t bytes = chunk.range.count * widest;
+    const size_t needed = (bytes + piece_bytes_ - 1) / piece_bytes_;
+    chunk.owners =
+        static_cast<int>(std::clamp<size_t>(bytes / hosts_ / kShortestMessage, needed, carriers_));
+    chunk.first_owner = static_cast<int>((reduction.identity + k) % carriers_);
     Reduction hop{partial_type(codec.reduce.from, codec.reduce.scale), reduction.op};
     hop.compression = between_hosts;
     if (codec.lossy) hop.compression->scale = 1;  // packing has scaled it
@@ -40,7 +54,7 @@ void TwoLevels::begin(size_t k, const Payload& payload, Reduction hop) {
   Chunk& chunk = chunks_[k % Pipeline::kDepth];
   payload.pack(chunk.range, chunk.codec.pack, slots_.outgoing(slots_.rank()));
   slots_.flip();
-  chunk.own = slice_of(chunk.range.count, carriers_, slots_.rank());
+  chunk.own = slice_of_carrier(chunk, slots_.rank());
   if (chunk.own.count == 0) return;
 
   for (int rank = 0; rank < slots_.ranks(); ++rank) {
@@ -54,6 +68,12 @@ void TwoLevels::begin(size_t k, const Payload& payload, Reduction hop) {
   chunk.partial = Payload();
   chunk.partial.add(chunk.segment);
   network_->begin(k, chunk.partial, {0, chunk.own.count}, hop);
+}
+
+Range TwoLevels::slice_of_carrier(const Chunk& chunk, int carrier) const {
+  const int place = (carrier - chunk.first_owner + carriers_) % carriers_;
+  if (carrier >= carriers_ || place >= chunk.owners) return {};
+  return slice_of(chunk.range.count, chunk.owners, place);
 }
 
 void TwoLevels::advance(size_t k) {
@@ -72,7 +92,7 @@ bool TwoLevels::end(size_t k, const Payload& payload) {
   }
   if (!slots_.flip(finite || !codec.lossy)) return false;
   for (int owner = 0; owner < carriers_; ++owner) {
-    const Range slice = slice_of(chunk.range.count, carriers_, owner);
+    const Range slice = slice_of_carrier(chunk, owner);
     payload.unpack({chunk.range.first + slice.first, slice.count}, codec.unpack,
                    slots_.incoming(owner));
   }

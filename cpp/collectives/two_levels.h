@@ -1,17 +1,19 @@
 #pragma once
 
 #include "collectives/pipeline.h"
+#include "support/topology.h"
 #include "transport/shared_slots.h"
 
 namespace perseus {
 
-// An allreduce in which a byte leaves a host once. The first `carriers` ranks of each host own a
-// slice of every chunk: they reduce it inside the host, and then with their counterparts on the
-// other hosts. The hops inside the host happen while other chunks are on the network.
+// An allreduce in which a byte leaves a host once. The carriers are the first ranks of each host,
+// as many as the smallest has. Some or all of them own a slice of a chunk: they reduce it inside
+// the host, and then with their counterparts on the other hosts. The hops inside the host happen
+// while other chunks are on the network.
 class TwoLevels {
  public:
-  // `network` is null on a rank that is no carrier. `piece_bytes` is the carriers' pipeline's.
-  TwoLevels(SharedSlots& slots, Pipeline* network, int carriers, size_t piece_bytes);
+  // `network` is null on a rank that is no carrier. `capacity` is the transport's.
+  TwoLevels(SharedSlots& slots, Pipeline* network, const Topology& topology, size_t capacity);
 
   // `reduction.compression` is for the hop inside the host.
   void allreduce(const Payload& payload, const Reduction& reduction,
@@ -21,6 +23,8 @@ class TwoLevels {
   struct Chunk {
     Range range = {};
     Codec codec = {};
+    int owners = 0;  // of its slices: so many carriers, in a circle from the first
+    int first_owner = 0;
     Range own = {};   // this rank's slice
     DType type = {};  // of the partial result
     std::vector<std::byte> memory;
@@ -29,11 +33,13 @@ class TwoLevels {
   };
 
   void begin(size_t k, const Payload& payload, Reduction hop);
+  Range slice_of_carrier(const Chunk& chunk, int carrier) const;
   void advance(size_t k);
   bool end(size_t k, const Payload& payload);
 
   SharedSlots& slots_;
   Pipeline* network_;
+  int hosts_;
   int carriers_;
   size_t piece_bytes_;
   std::array<Chunk, Pipeline::kDepth> chunks_;

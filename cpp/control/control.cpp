@@ -1,38 +1,28 @@
 #include "control/control.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <sstream>
 
-#include "support/stopwatch.h"
 #include "support/threads.h"
 
 namespace perseus {
 namespace {
 
 constexpr Duration kLongestBeatInterval = std::chrono::seconds(1);
-constexpr int kFewestBeatsInTimeout = 5;
+constexpr int kFewestBeatsInTimeout = 10;
 constexpr Duration kPauseForRoom = std::chrono::milliseconds(1);
-constexpr Duration kLastFlush = std::chrono::seconds(1);
-
-int whole_milliseconds(Duration duration) {
-  const auto count = std::chrono::ceil<std::chrono::milliseconds>(duration).count();
-  return static_cast<int>(std::max<decltype(+count)>(count, 0));
-}
 
 }  // namespace
 
-Control::Control(const Topology& topology, std::vector<Link> links, Board& board, Health& health,
-                 const Wakeup& wakeup, Duration timeout, Hooks hooks)
+Control::Control(const Topology& topology, const LinkWiring& links, Board& board, Health& health,
+                 Watch& watch, const Wakeup& wakeup, Hooks hooks)
     : topology_(topology),
-      links_(std::move(links)),
+      links_(links),
       board_(board),
       health_(health),
+      watch_(watch),
       wakeup_(wakeup),
-      timeout_(timeout),
-      beat_interval_(std::min(kLongestBeatInterval, timeout / kFewestBeatsInTimeout)),
+      beat_interval_(std::min(kLongestBeatInterval, watch.timeout() / kFewestBeatsInTimeout)),
       hooks_(std::move(hooks)),
       relays_(topology.host_count() > 1 && topology.local_rank() == 0) {
   if (relays_ && topology.rank() == 0) {
@@ -57,17 +47,10 @@ void Control::run() {
     health_.fail_here(error);
   }
   if (health_.failed()) {
-    for (Link& link : links_) link.send({Frame::kFailure, {}, health_.cause()});
+    for (const auto& [peer, link] : links_) link->send({Frame::kFailure, {}, health_.cause()});
     hooks_.on_failure();
   }
-  Stopwatch flushing;
-  for (Link& link : links_) {
-    pollfd writable{link.fd(), POLLOUT, 0};
-    while (link.has_unsent() && flushing.read() < kLastFlush) {
-      poll(&writable, 1, whole_milliseconds(kWatchInterval));
-      link.flush();
-    }
-  }
+  links_.finish();
 }
 
 void Control::serve() {
@@ -77,6 +60,7 @@ void Control::serve() {
     if (host_tally_) decide();
     while (!unpublished_.empty() && board_.try_publish(unpublished_.front()))
       unpublished_.pop_front();
+    for (const Inquiry& inquiry : watch_.take_outgoing()) route(inquiry);
     if (Clock::now() >= next_beat) {
       beat();
       next_beat = Clock::now() + beat_interval_;
@@ -87,35 +71,19 @@ void Control::serve() {
 }
 
 void Control::wait_for_events(Duration limit) {
-  std::vector<pollfd> watched;
-  for (const Link& link : links_) {
-    watched.push_back(
-        {link.fd(), static_cast<short>(POLLIN | (link.has_unsent() ? POLLOUT : 0)), 0});
-  }
-  watched.push_back({wakeup_.fd(), POLLIN, 0});
-  if (relays_) watched.push_back({board_.wake_fd(), POLLIN, 0});
-  if (poll(watched.data(), watched.size(), whole_milliseconds(limit)) <= 0) return;
-  for (size_t i = 0; i < watched.size(); ++i) {
-    if (!watched[i].revents) continue;
-    if (i < links_.size()) {
-      links_[i].flush();
-      receive(links_[i]);
-    } else {
-      eventfd_t ignored;
-      eventfd_read(watched[i].fd, &ignored);
-    }
-  }
+  for (Link* link : links_.wait(limit, {wakeup_.fd(), relays_ ? board_.wake_fd() : -1}))
+    receive(*link);
 }
 
 void Control::receive(Link& link) {
-  if (!link.receive()) {
-    throw JobError(Failure::of(Failure::kLost, topology_, link.peer(),
-                               "is gone: its process ended or its link broke"));
-  }
   try {
     while (const auto frame = link.next_frame()) {
       if (frame->type == Frame::kHeartbeat) continue;
       if (frame->type == Frame::kFailure) throw JobError(frame->failure);
+      if (frame->type == Frame::kInquiry) {
+        route(frame->inquiry);
+        continue;
+      }
       if (!is_remote(link) || (frame->type == Frame::kReady) != host_tally_.has_value()) {
         throw BadFrame("tickets that are not meant for " + topology_.who(topology_.rank()));
       }
@@ -129,19 +97,33 @@ void Control::receive(Link& link) {
     throw JobError(
         Failure::of(Failure::kFailed, topology_, link.peer(), std::string("sent ") + error.what()));
   }
+  if (link.is_gone()) {
+    throw JobError(Failure::of(Failure::kLost, topology_, link.peer(),
+                               "is gone: its process ended or its link broke"));
+  }
+}
+
+void Control::route(const Inquiry& inquiry) {
+  const int me = topology_.rank();
+  if (inquiry.to == me) return watch_.receive(inquiry);
+  const int leader = topology_.ranks_on(topology_.host_of(inquiry.to))[0];
+  const int down = leader == me ? inquiry.to : leader;
+  const int up = topology_.local_rank() == 0 ? 0 : topology_.ranks_on(topology_.host())[0];
+  links_.at(leader == me || me == 0 ? down : up).send({Frame::kInquiry, {}, {}, inquiry});
 }
 
 // Silence is counted in this thread's own beats, not by the clock, so that a job that is suspended
 // and resumed as a whole carries on.
 void Control::beat() {
-  for (Link& link : links_) {
-    if (link.count_silence() * beat_interval_ >= timeout_) {
+  for (const auto& [peer, link] : links_) {
+    if (link->count_silence() * beat_interval_ >= watch_.timeout()) {
       std::ostringstream cause;
-      cause << "is frozen or cut off: nothing was heard from it for " << to_seconds(timeout_)
-            << " s (GLOO_TIMEOUT_SECONDS)";
-      throw JobError(Failure::of(Failure::kSilent, topology_, link.peer(), cause.str()));
+      cause << "is frozen or cut off: nothing was heard from it for "
+            << to_seconds(watch_.timeout()) << " s (GLOO_TIMEOUT_SECONDS)";
+      if (const std::string trouble = link->trouble(); !trouble.empty()) cause << "; " << trouble;
+      throw JobError(Failure::of(Failure::kSilent, topology_, peer, cause.str()));
     }
-    if (!link.has_unsent()) link.send({Frame::kHeartbeat});
+    if (!link->has_unsent()) link->send({Frame::kHeartbeat});
   }
 }
 
@@ -168,8 +150,8 @@ void Control::send_between_hosts(Frame::Type type, const std::vector<Ticket>& ti
   for (size_t first = 0; first < tickets.size(); first += Frame::kMostTickets) {
     const size_t end = std::min(tickets.size(), first + Frame::kMostTickets);
     const Frame frame{type, {tickets.begin() + first, tickets.begin() + end}};
-    for (Link& link : links_) {
-      if (is_remote(link)) link.send(frame);
+    for (const auto& [peer, link] : links_) {
+      if (is_remote(*link)) link->send(frame);
     }
     if (type == Frame::kDecided) publish(frame.tickets);
   }

@@ -8,16 +8,16 @@
 #include <thread>
 #include <vector>
 
-#include "control/link.h"
+#include "control/links.h"
 #include "negotiation/board.h"
 #include "support/mapping.h"
 
 namespace perseus {
 
 // A rank's thread on the control channel: a tree of links from each rank to its host's leader, and
-// from each leader to rank 0. Heartbeats and failures cross every link. Between hosts the links
-// also carry negotiation: leaders report what their boards have ready, and rank 0 tallies the
-// hosts.
+// from each leader to rank 0. Heartbeats, failures and inquiries cross every link. Between hosts
+// the links also carry negotiation: leaders report what their boards have ready, and rank 0 tallies
+// the hosts.
 class Control {
  public:
   struct Hooks {
@@ -27,9 +27,9 @@ class Control {
     std::function<bool()> lanes_are_full;
   };
 
-  // `wakeup` has the thread look at the health and the lanes again.
-  Control(const Topology& topology, std::vector<Link> links, Board& board, Health& health,
-          const Wakeup& wakeup, Duration timeout, Hooks hooks);
+  // `wakeup` has the thread look at the health, the watch and the lanes again.
+  Control(const Topology& topology, const LinkWiring& links, Board& board, Health& health,
+          Watch& watch, const Wakeup& wakeup, Hooks hooks);
   // Sends what is left, and closes the links.
   ~Control();
 
@@ -38,6 +38,7 @@ class Control {
   void serve();
   void wait_for_events(Duration limit);
   void receive(Link& link);
+  void route(const Inquiry& inquiry);
   void beat();
   bool report_ready();
   void decide();
@@ -46,11 +47,11 @@ class Control {
   bool is_remote(const Link& link) const;
 
   const Topology& topology_;
-  std::vector<Link> links_;
+  Links links_;
   Board& board_;
   Health& health_;
+  Watch& watch_;
   const Wakeup& wakeup_;
-  Duration timeout_;
   Duration beat_interval_;
   Hooks hooks_;
   bool relays_;  // this rank is a leader, and there are other hosts

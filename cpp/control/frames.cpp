@@ -16,6 +16,7 @@ bool carries_tickets(uint32_t type) { return type == Frame::kReady || type == Fr
 bool is_valid(uint32_t type, size_t length) {
   if (length > Frame::kLargestBody) return false;
   if (carries_tickets(type)) return length > 0 && length % sizeof(Ticket) == 0;
+  if (type == Frame::kInquiry) return length == sizeof(Inquiry);
   return type == Frame::kFailure || (type == Frame::kHeartbeat && length == 0);
 }
 
@@ -23,6 +24,9 @@ std::string body_of(const Frame& frame) {
   if (carries_tickets(frame.type)) {
     return {reinterpret_cast<const char*>(frame.tickets.data()),
             frame.tickets.size() * sizeof(Ticket)};
+  }
+  if (frame.type == Frame::kInquiry) {
+    return {reinterpret_cast<const char*>(&frame.inquiry), sizeof frame.inquiry};
   }
   if (frame.type != Frame::kFailure) return "";
   Writer fields;
@@ -79,6 +83,8 @@ std::optional<Frame> FrameParser::next() {
     std::memcpy(frame.tickets.data(), body.data(), length);
   } else if (type == Frame::kFailure) {
     frame.failure = parse_failure(body);
+  } else if (type == Frame::kInquiry) {
+    std::memcpy(&frame.inquiry, body.data(), length);
   }
   return frame;
 }

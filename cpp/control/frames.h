@@ -9,6 +9,7 @@
 
 #include "negotiation/ticket.h"
 #include "support/failure.h"
+#include "transport/watch.h"
 
 namespace perseus {
 
@@ -19,6 +20,7 @@ struct Frame {
     kReady,          // tickets that all ranks of the sending host have posted
     kDecided,        // a batch of tickets that all hosts are ready for
     kFailure,        // its kind, rank and host, and then its text
+    kInquiry,        // on its way through the tree
   };
 
   static constexpr size_t kMostTickets = 4096;
@@ -27,6 +29,7 @@ struct Frame {
   Type type;
   std::vector<Ticket> tickets = {};
   Failure failure = {};
+  Inquiry inquiry = {};
 };
 
 struct BadFrame : std::runtime_error {

@@ -39,10 +39,12 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
     : topology_(std::move(topology)),
       options_(options),
       health_(topology_, control_wakeup_),
+      watch_(topology_, health_, control_wakeup_, options.timeout),
+      network_(wiring.network),
       memory_(wiring.memory),
       board_(memory_->data(), topology_, wiring.wake_fd, ThreadPolicy(topology_, options_).spin,
              health_),
-      sets_(topology_, options_, wiring, health_),
+      sets_(topology_, options_, wiring, watch_),
       negotiator_(board_, health_),
       join_(topology_, negotiator_, [this](const auto& places) { return gpu().mark_all(places); }),
       ending_(
@@ -54,10 +56,8 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       replay_(mutex_, health_, executor_),
       gpu_scheduler_(options_, ThreadPolicy(topology_, options_).concurrency, mutex_, health_,
                      timeline_, sets_, negotiator_, executor_) {
-  std::vector<Link> links;
-  for (const auto& [rank, fd] : wiring.links) links.emplace_back(rank, fd);
   control_.emplace(
-      topology_, std::move(links), board_, health_, control_wakeup_, options.timeout,
+      topology_, wiring.links, board_, health_, watch_, control_wakeup_,
       Control::Hooks{[this] { on_failure(); }, [this] { return executor_.are_lanes_full(); }});
   executor_.start([this](const std::vector<Ticket>& batch) { schedule(batch); });
 }
@@ -181,7 +181,7 @@ void Engine::retire_set(uint32_t id, uint32_t among, const WaitOptions& options)
   std::lock_guard not_while_the_gpu_closes(shutdown_mutex_);
   for (const uint32_t each : ids) {
     lock.lock();
-    health_.check();  // or on_failure() may be aborting the lane
+    health_.check();  // or a task may still be on the lane
     const std::unique_ptr<ProcessSet> removed = sets_.remove(each);
     gpu_scheduler_.forget(each);
     lock.unlock();
@@ -348,16 +348,9 @@ void Engine::on_failure() {
   executor_.fail_waiting_tasks();
   gpu_scheduler_.on_failure();
   executor_.wake_callers();
-  if (executor_.is_idle() && replay_.is_idle()) return;
-  const std::vector<Lane*> lanes = sets_.lanes();
+  const bool is_idle = executor_.is_idle() && replay_.is_idle();
   lock.unlock();
-  for (Lane* lane : lanes) {
-    try {
-      lane->abort();
-    } catch (const std::exception&) {
-      // The job has its cause already, and the other lanes still have to be released.
-    }
-  }
+  if (network_ && !is_idle) network_->abort();
 }
 
 }  // namespace perseus

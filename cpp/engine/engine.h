@@ -85,6 +85,8 @@ class Engine {
   const Options options_;
   const Wakeup control_wakeup_;
   Health health_;
+  Watch watch_;
+  const std::shared_ptr<Network> network_;
   Timeline timeline_;
   const std::shared_ptr<Mapping> memory_;
   Board board_;

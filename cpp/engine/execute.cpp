@@ -16,11 +16,24 @@ std::vector<uint64_t> plan_sends(Collective& alltoall, Lane& lane, const Request
     alltoall.sends.push_back({next, nullptr, count * request.row_bytes});
     next += alltoall.sends.back().count;
   }
-  const std::vector<uint64_t> all = lane.gather(request.splits);
-  alltoall.longest_send = *std::max_element(all.begin(), all.end()) * request.row_bytes;
+  // A rank tells each other one of its rows for that one, and of its most for any.
+  using Note = std::array<uint64_t, 2>;
+  const uint64_t most = *std::max_element(request.splits.begin(), request.splits.end());
+  std::vector<Note> told, heard(request.splits.size());
+  for (uint64_t count : request.splits) told.push_back({count, most});
+  const auto segments_of = [](std::vector<Note>& notes) {
+    std::vector<Segment> segments;
+    for (Note& note : notes) {
+      auto* const bytes = reinterpret_cast<std::byte*>(&note);
+      segments.push_back({bytes, bytes, sizeof note});
+    }
+    return segments;
+  };
+  lane.alltoall(segments_of(told), segments_of(heard), sizeof(Note));
   std::vector<uint64_t> rows;
-  for (size_t at = lane.topology().rank(); at < all.size(); at += request.splits.size()) {
-    rows.push_back(all[at]);
+  for (const auto& [own, longest] : heard) {
+    rows.push_back(own);
+    alltoall.longest_send = std::max<size_t>(alltoall.longest_send, longest * request.row_bytes);
   }
   return rows;
 }

@@ -18,6 +18,9 @@ constexpr size_t kCrowdedSlot = 512 << 10;
 static_assert(kCachedSlot <= kCrowdedSlot);
 constexpr size_t kNetworkSlotsBudget = 8 << 20;
 constexpr size_t kLargestNetworkSlot = 2 << 20;
+// With many hosts a piece grows, so that its slices stay worth a message each.
+constexpr size_t kSliceForEach = 64 << 10;
+constexpr size_t kLargestPiece = 8 << 20;
 
 // Ranks of a healthy job often reach a collective this far apart, and sleeping costs a wake-up.
 constexpr microseconds kSpin{500};
@@ -33,8 +36,11 @@ MemoryLayout::MemoryLayout(const Topology& topology, const Options& options) {
   const int ranks = topology.local_size();
   const bool single_host = topology.host_count() == 1;
   const bool crowded = is_crowded(topology, options);
-  const size_t network_slot =
+  const size_t usual_slot =
       std::min(kLargestNetworkSlot, kNetworkSlotsBudget / options.lanes / kAlignment * kAlignment);
+  const int members = options.two_level ? topology.host_count() : topology.size();
+  const size_t piece = std::max(usual_slot / 2, std::min(members * kSliceForEach, kLargestPiece));
+  const size_t network_slot = std::max(usual_slot, piece);
 
   slot_bytes = !single_host ? network_slot : crowded ? kCrowdedSlot : kCachedSlot;
   // A set's lane is mapped and discarded by itself. No size that hosts share depends on the pages.
@@ -43,7 +49,8 @@ MemoryLayout::MemoryLayout(const Topology& topology, const Options& options) {
   lane_bytes = round_up(SharedSlots::bytes_needed(ranks, single_host ? kCrowdedSlot : network_slot),
                         page_bytes());
   shared_bytes = board_bytes + options.lanes * lane_bytes;
-  transport_bytes = Pipeline::capacity_for(network_slot / 2, topology.size());
+  transport_bytes =
+      Pipeline::capacity_for(options.piece_bytes ? options.piece_bytes : piece, topology.size());
 }
 
 ThreadPolicy::ThreadPolicy(const Topology& topology, const Options& options) {

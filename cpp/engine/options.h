@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "control/links.h"
 #include "gpu/options.h"
 #include "support/bell.h"
 #include "support/mapping.h"
@@ -29,15 +30,18 @@ struct Options {
   bool reports_stalls = true;
   Duration stall_warning = std::chrono::seconds(60);
   Duration stall_limit = Duration::max();
+
+  // Equal on all ranks. Unless 0, what an allreduce sends at a time, in place of the usual.
+  size_t piece_bytes = 0;
 };
 
 // How a rank reaches the others, once they have found each other. The engine duplicates the
 // descriptors.
 struct Wiring {
-  std::shared_ptr<Mapping> memory;         // the host's, of MemoryLayout::shared_bytes
-  int wake_fd;                             // the host's eventfd, non-blocking
-  std::vector<std::pair<int, int>> links;  // rank and socket of each neighbour in the control tree
-  std::vector<std::shared_ptr<Transport>> transports;  // one a lane; none on a single host
+  std::shared_ptr<Mapping> memory;  // the host's, of MemoryLayout::shared_bytes
+  int wake_fd;                      // the host's eventfd, non-blocking
+  LinkWiring links;
+  std::shared_ptr<Network> network;  // null on a single host
 };
 
 // Where things are in a host's memory file: the board, the job's lanes, and a lane for each process

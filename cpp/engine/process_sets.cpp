@@ -3,23 +3,29 @@
 namespace perseus {
 
 ProcessSets::ProcessSets(const Topology& topology, const Options& options, const Wiring& wiring,
-                         const Health& health)
+                         Watch& watch)
     : topology_(topology),
       layout_(topology, options),
       spin_(ThreadPolicy(topology, options).spin),
       two_level_(options.two_level),
-      health_(health) {
+      network_(wiring.network.get()),
+      watch_(watch) {
   sets_.emplace(0, std::make_unique<ProcessSet>(0, topology));
   for (int lane = 0; lane < options.lanes; ++lane) {
     std::byte* const memory = wiring.memory->data() + layout_.offset_of_lane(lane);
-    job_lanes_.emplace_back(topology, slots_at(memory, topology),
-                            topology.host_count() > 1 ? wiring.transports.at(lane) : nullptr,
+    job_lanes_.emplace_back(topology, slots_at(memory, topology), connect(topology, lane),
                             two_level_);
   }
 }
 
 SharedSlots ProcessSets::slots_at(std::byte* memory, const Topology& ranks) const {
-  return {memory, ranks.local_rank(), ranks.local_size(), layout_.slot_bytes, spin_, health_};
+  return {memory, ranks.local_rank(), ranks.local_size(), layout_.slot_bytes,
+          spin_,  watch_.health()};
+}
+
+std::unique_ptr<Exchanger> ProcessSets::connect(const Topology& ranks, int tag) const {
+  if (ranks.host_count() == 1) return nullptr;
+  return std::make_unique<Exchanger>(*network_, tag, layout_.transport_bytes, watch_);
 }
 
 std::unique_ptr<ProcessSet> ProcessSets::make(uint32_t id, const std::vector<int>& ranks,
@@ -28,7 +34,8 @@ std::unique_ptr<ProcessSet> ProcessSets::make(uint32_t id, const std::vector<int
   const Topology& topology = set->topology;
   set->memory = wiring.memory;
   set->lane.emplace(topology, slots_at(set->memory->data(), topology),
-                    topology.host_count() > 1 ? wiring.transport : nullptr, two_level_);
+                    connect(topology, static_cast<int>(job_lanes_.size()) + wiring.tag),
+                    two_level_);
   set->replays = wiring.replays;
   set->whole = wiring.whole;
   return set;
@@ -68,15 +75,6 @@ std::vector<uint32_t> ProcessSets::with_parts(uint32_t id) const {
     if (each == id || set->whole == id) ids.push_back(each);
   }
   return ids;
-}
-
-std::vector<Lane*> ProcessSets::lanes() {
-  std::vector<Lane*> all;
-  for (Lane& lane : job_lanes_) all.push_back(&lane);
-  for (const auto& [id, set] : sets_) {
-    if (set->lane) all.push_back(&*set->lane);
-  }
-  return all;
 }
 
 }  // namespace perseus

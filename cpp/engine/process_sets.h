@@ -11,7 +11,7 @@ namespace perseus {
 // How the ranks of a process set reach each other.
 struct SetWiring {
   std::shared_ptr<Mapping> memory;  // of MemoryLayout::lane_bytes, zeroed, shared inside each host
-  std::shared_ptr<Transport> transport;  // to the ranks of the job; null if it has one host
+  int tag;  // from 1 to 32767, and on no other set that has two of these ranks
 
   // Its allreduces of host memory run as they are submitted, with no negotiation. The callers see
   // to it that all ranks submit the same ones in one order, or else fail the job. A job has one
@@ -53,8 +53,7 @@ struct ProcessSet {
 // the engine's lock, unless they say otherwise.
 class ProcessSets {
  public:
-  ProcessSets(const Topology& topology, const Options& options, const Wiring& wiring,
-              const Health& health);
+  ProcessSets(const Topology& topology, const Options& options, const Wiring& wiring, Watch& watch);
 
   // Needs no lock.
   std::unique_ptr<ProcessSet> make(uint32_t id, const std::vector<int>& ranks,
@@ -76,16 +75,17 @@ class ProcessSets {
 
   // `index` counts only for the whole job.
   Lane& lane(uint32_t set, uint64_t index) { return set == 0 ? job_lanes_[index] : *at(set).lane; }
-  std::vector<Lane*> lanes();
 
  private:
   SharedSlots slots_at(std::byte* memory, const Topology& ranks) const;
+  std::unique_ptr<Exchanger> connect(const Topology& ranks, int tag) const;
 
   const Topology& topology_;
   const MemoryLayout layout_;
   const Duration spin_;
   const bool two_level_;
-  const Health& health_;
+  Network* const network_;
+  Watch& watch_;
   std::deque<Lane> job_lanes_;
   std::map<uint32_t, std::unique_ptr<ProcessSet>> sets_;
 };

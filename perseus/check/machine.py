@@ -49,7 +49,7 @@ def _shared_memory() -> Finding:
 def _gloo() -> Finding:
     if capabilities.gloo_built():
         return Finding("Gloo", "usable")
-    return Finding("Gloo", "unusable: this torch lacks it. Install another, or use mpirun")
+    return Finding("Gloo", "unusable: this torch lacks it. Only PERSEUS_TRANSPORT=gloo needs it")
 
 
 def _cpu_reduce() -> Finding:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
-import functools
 import json
 import socket
 import sys
@@ -14,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from perseus.errors import SettingsError, StartError
 from perseus.failure import Failure, FailureKind
 from perseus.transport import resources
-from perseus.transport.base import Route, Transport
+from perseus.transport.base import Network
 from perseus.transport.placement import host_label, list_ranks
 
 if TYPE_CHECKING:
@@ -41,7 +39,7 @@ def place_among(ranks: Sequence[int], rank: int, size: int) -> int:
 class Rendezvous(abc.ABC):
     rank: int
     size: int
-    transport_name: str
+    is_mpi = False
     # Under a DDP launcher, the name by which all hosts reach rank 0, and the port it listens on.
     master_address: str | None = None
     store_port: int | None = None
@@ -81,9 +79,13 @@ class Rendezvous(abc.ABC):
     def allgather(self, message: bytes) -> list[bytes]:
         """Every rank's message, by rank."""
 
-    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
-        """One transport over all ranks for each route. All ranks call this together."""
-        return []
+    def address_store(self, name: str) -> dist.Store:
+        """For Gloo: an empty one, which all ranks get by the same name."""
+        raise NotImplementedError
+
+    def prepare_mpi_network(self) -> Callable[[], Network]:
+        """All ranks call this together. What it returns is each rank's own step."""
+        raise NotImplementedError
 
     def ranks_of(self, communicator: Any) -> list[int]:
         """Which ranks of the job an mpi4py communicator has."""
@@ -94,9 +96,12 @@ class Rendezvous(abc.ABC):
 
     def everyone(self, step: Callable[[], Any]) -> list[Any]:
         """Runs `step` and returns every rank's result. If it fails on any rank, all ranks raise."""
+        self._last_failure: Exception | None = None
         try:
             result = step()
         except Exception as error:
+            if self._last_failure:  # of a step inside this one, so all ranks have heard of it
+                raise self._last_failure from None
             report = {
                 "error": resources.explain(error),
                 "host": self.host_label,
@@ -117,7 +122,8 @@ class Rendezvous(abc.ABC):
         failed = [(rank, each) for rank, each in enumerate(reports) if "error" in each]
         rank, first = min(failed, key=lambda pair: pair[1]["is_consequence"])
         error = failure_of(self.shown(rank), first["host"], first["error"])
-        return SettingsError(str(error)) if first["is_setting"] else error
+        self._last_failure = SettingsError(str(error)) if first["is_setting"] else error
+        return self._last_failure
 
 
 def failure_of(rank: int, host: str, cause: str) -> StartError:
@@ -133,47 +139,11 @@ def _is_consequence(error: Exception) -> bool:
     return isinstance(error, (ConnectionError, TimeoutError, socket.timeout))
 
 
-class GlooRendezvous(Rendezvous):
-    """Of a job that MPI did not start."""
-
-    transport_name = "Gloo"
-
-    @abc.abstractmethod
-    def _address_store(self, name: str) -> dist.Store:
-        """An empty one, which all ranks get by the same name."""
-
-    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
-        """Gloo waits minutes for a rank that has failed, so all that can fail comes first."""
-        lanes: list[Any] = []
-
-        def prepare() -> None:
-            from perseus.transport.gloo import DEVICE_DESCRIPTORS, GlooTransport
-
-            links = sum(len(route.interfaces) for route in routes)
-            resources.require_descriptors(
-                links * (self.size - 1 + DEVICE_DESCRIPTORS) + SPARE_DESCRIPTORS
-            )
-            for route in routes:
-                lanes.append(GlooTransport(self.rank, self.size, route, capacity))
-                on_failure.callback(lanes[-1].close)
-
-        def connect(lane: int) -> None:
-            lanes[lane].connect(self._address_store(f"lane/{lane}"))
-
-        with contextlib.ExitStack() as on_failure:
-            self.everyone(prepare)
-            for lane in range(len(routes)):
-                self.everyone(functools.partial(connect, lane))
-            on_failure.pop_all()
-        return lanes
-
-
 class Alone(Rendezvous):
     """A job of one rank."""
 
     rank = 0
     size = 1
-    transport_name = "none"
 
     def allgather(self, message: bytes) -> list[bytes]:
         return [message]

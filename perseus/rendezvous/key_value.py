@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from perseus.errors import StartError
-from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, GlooRendezvous, Rendezvous, place_among
+from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, Rendezvous, place_among
 from perseus.rendezvous.kv_client import Client, Scope
 
 if TYPE_CHECKING:
     import torch.distributed as dist
 
 
-class KeyValueRendezvous(GlooRendezvous):
+class KeyValueRendezvous(Rendezvous):
     takes_port = True
 
     def __init__(
@@ -54,7 +54,7 @@ class KeyValueRendezvous(GlooRendezvous):
             scope.read(0, SECONDS_BEFORE_A_NOTICE)
         return [rank for rank in range(self.size) if str(rank) not in scope.entries]
 
-    def _address_store(self, name: str) -> dist.Store:
+    def address_store(self, name: str) -> dist.Store:
         from perseus.rendezvous.address_store import AddressStore
 
         scope = self._scope(name)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
+import itertools
 import os
 import threading
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import mpi4py.run
 import numpy as np
@@ -16,10 +18,14 @@ from perseus import _core
 from perseus.errors import StartError
 from perseus.rendezvous.base import Rendezvous, place_among
 from perseus.rendezvous.detection import Launch
-from perseus.transport.base import Route, Transport
-from perseus.transport.mpi import MpiTransport, ProgressThread, poll
+from perseus.transport.base import Network
 
-_RENDEZVOUS_PAUSE = 0.002
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+_TESTS_BEFORE_PAUSING = 20
+_PAUSE = 0.002
+_handle_of = MPI._handleof
 
 _aborts_at_exit = threading.Event()
 
@@ -55,18 +61,18 @@ def mismatch(launch: Launch) -> str | None:
     )
 
 
-def _guard_of_calls() -> contextlib.AbstractContextManager[object]:
-    level = MPI.Query_thread()
-    if level < MPI.THREAD_SERIALIZED:
-        raise StartError(
-            "MPI was initialised without support for threads, which a job on several hosts "
-            "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
-        )
-    return contextlib.nullcontext() if level == MPI.THREAD_MULTIPLE else threading.Lock()
+def _poll(request: MPI.Request) -> None:
+    """MPI's own waits spin at full speed, and cannot be interrupted."""
+    for tests in itertools.count():
+        if request.Test():
+            return
+        if tests >= _TESTS_BEFORE_PAUSING:
+            time.sleep(_PAUSE)
 
 
 class MpiRendezvous(Rendezvous):
-    transport_name = "MPI"
+    is_mpi = True
+    _for_tensors: Sequence[MPI.Comm] = ()
 
     def __init__(self, among: Any) -> None:
         """`among` is a communicator, ranks of the world, or None for all of them."""
@@ -93,34 +99,45 @@ class MpiRendezvous(Rendezvous):
     def _duplicate(communicator: MPI.Comm) -> MPI.Comm:
         """A communicator of our own keeps the user's MPI calls apart from ours."""
         duplicate, request = communicator.Idup()
-        poll(request.Test, _RENDEZVOUS_PAUSE)
+        _poll(request)
         return duplicate
 
     def allgather(self, message: bytes) -> list[bytes]:
         lengths = np.empty(self.size, np.int64)
         own_length = np.array([len(message)], np.int64)
-        poll(self._communicator.Iallgather(own_length, lengths).Test, _RENDEZVOUS_PAUSE)
+        _poll(self._communicator.Iallgather(own_length, lengths))
         width = int(lengths.max())
         padded, rows = message.ljust(width), np.empty((self.size, width), np.uint8)
         request = self._communicator.Iallgather([padded, MPI.BYTE], [rows, MPI.BYTE])
-        poll(request.Test, _RENDEZVOUS_PAUSE)
+        _poll(request)
         return [row[:length].tobytes() for row, length in zip(rows, lengths)]
 
-    def open_transports(self, routes: list[Route], capacity: int) -> list[Transport]:
-        communicators = [self._duplicate(self._communicator) for _ in routes]
-        transports: list[Transport] = []
+    def prepare_mpi_network(self) -> Callable[[], Network]:
+        self._for_tensors = [self._duplicate(self._communicator) for _ in range(2)]
+        return self._make_network
 
-        def prepare() -> None:
-            guard, progress = _guard_of_calls(), ProgressThread()
-            on_failure.callback(progress.stop)
-            for communicator in communicators:
-                transports.append(MpiTransport(communicator, capacity, guard, progress))
-                on_failure.callback(transports[-1].close)
+    def _make_network(self) -> Network:
+        if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+            raise StartError(
+                "MPI was initialised without support for threads, which a job on several hosts "
+                "needs: leave mpi4py.rc.threads and mpi4py.rc.thread_level at their defaults"
+            )
+        for each in self._for_tensors:
+            each.Set_errhandler(MPI.ERRORS_RETURN)
+        handles = list(map(_handle_of, self._for_tensors))
+        return _core.mpi_network(MPI.__file__, handles, _handle_of(MPI.BYTE), self.rank)
 
-        with contextlib.ExitStack() as on_failure:
-            self.everyone(prepare)
-            on_failure.pop_all()
-        return transports
+    def address_store(self, name: str) -> dist.Store:
+        """All ranks set their addresses at the same points, so setting one is an allgather."""
+        from perseus.rendezvous.address_store import AddressStore
+
+        entries: dict[str, bytes] = {}
+
+        def put(key: str, value: bytes) -> None:
+            for each_key, text in self.everyone(lambda: (key, bytes(value).hex())):
+                entries[each_key] = bytes.fromhex(text)
+
+        return AddressStore(put, lambda key, _: entries[key])
 
     def close(self, exit_code: int) -> None:
         if exit_code:
@@ -128,4 +145,5 @@ class MpiRendezvous(Rendezvous):
             _aborts_at_exit.set()
             mpi4py.run.set_abort_status(exit_code)
         elif not MPI.Is_finalized():
-            self._communicator.Free()
+            for each in (self._communicator, *self._for_tensors):
+                each.Free()

@@ -19,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
 
-from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, GlooRendezvous, place_among
+from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, Rendezvous, place_among
 
 if TYPE_CHECKING:
     import torch.distributed as dist
@@ -37,7 +37,7 @@ class Store(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
 
-class PollingRendezvous(GlooRendezvous):
+class PollingRendezvous(Rendezvous):
     def __init__(self, store: Store, rank: int, size: int, among: Sequence[int] | None) -> None:
         members = list(among or range(size))
         self.rank, self.size = place_among(members, rank, size), len(members)
@@ -127,7 +127,7 @@ class PollingRendezvous(GlooRendezvous):
             time.sleep(pause)
             waited, pause = waited + pause, min(2 * pause, longest)
 
-    def _address_store(self, name: str) -> dist.Store:
+    def address_store(self, name: str) -> dist.Store:
         from perseus.rendezvous.address_store import AddressStore
 
         def get(key: str, seconds: float) -> bytes:

@@ -60,7 +60,7 @@ class StoreRendezvous(PollingRendezvous):
         """A part of the store that no other job has used, or will."""
         return dist.PrefixStore(self.prefix, self._whole)
 
-    def _address_store(self, name: str) -> dist.Store:
+    def address_store(self, name: str) -> dist.Store:
         return dist.PrefixStore(name, self.job_store())
 
 

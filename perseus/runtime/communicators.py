@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from perseus import _core
-from perseus.transport.base import Transport
 
 Ranks = tuple[int, ...]
 
-_REPLAY_TAG = 32767  # the highest that every MPI has
+_REPLAY_TAG = 32767  # the highest that the core takes
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,17 +42,9 @@ class Listing:
 
 
 class Communicators:
-    def __init__(
-        self,
-        engine: _core.Engine,
-        rank: int,
-        size: int,
-        transports: Sequence[Transport],
-        replays: bool,
-    ) -> None:
+    def __init__(self, engine: _core.Engine, rank: int, size: int, replays: bool) -> None:
         self._engine = engine
         self._rank = rank
-        self._transports = transports
         self._serial = 0
         self._free_ids: collections.deque[int] = collections.deque()
         self.world = Communicator(tuple(range(size)), rank, _core.Channel(engine, 0))
@@ -71,8 +62,7 @@ class Communicators:
 
     def _open_replay_lane(self) -> _core.Channel:
         self._serial += 1
-        transport = self._transport_for(_REPLAY_TAG)
-        self._engine.add_set(self._serial, self.world.ranks, transport, True, 0)
+        self._engine.add_set(self._serial, self.world.ranks, _REPLAY_TAG, True, 0)
         return _core.Channel(self._engine, self._serial)
 
     def add(self, ranks: Ranks) -> Listing:
@@ -82,7 +72,7 @@ class Communicators:
         name, comm = "adding a process set", None
         if self._rank in ranks:
             try:
-                self._engine.add_set(self._serial, ranks, self._transport_for(id), False, 0)
+                self._engine.add_set(self._serial, ranks, id, False, 0)
             except Exception as error:
                 self.world.channel.refuse(_core.Kind.BARRIER, name, f"raised: {error}")
                 raise
@@ -99,10 +89,7 @@ class Communicators:
         """In place of `add`, for a set that only its own ranks know of. They choose a number from 1
         that no set has had, and a tag that none has now. It is released with the set `whole`.
         """
-        transport = self._transport_for(tag)
-        self._engine.add_set(
-            self._serial_of(number), ranks, transport, False, self._serial_of(whole)
-        )
+        self._engine.add_set(self._serial_of(number), ranks, tag, False, self._serial_of(whole))
 
     def channel_of(self, number: int) -> _core.Channel:
         return _core.Channel(self._engine, self._serial_of(number))
@@ -113,9 +100,6 @@ class Communicators:
 
     def _serial_of(self, number: int) -> int:
         return number and self._serial + number
-
-    def _transport_for(self, id: int) -> Transport | None:
-        return self._transports[id % len(self._transports)].branch(id) if self._transports else None
 
     def remove(self, listing: Listing) -> None:
         """All ranks call this with the same one."""

@@ -13,7 +13,7 @@ from perseus.runtime import summary
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.timeline import Timeline
-from perseus.transport.base import Transport
+from perseus.transport.base import Network
 from perseus.transport.placement import Placement
 
 
@@ -23,7 +23,7 @@ class Job:
     placement: Placement
     engine: _core.Engine
     rendezvous: Rendezvous
-    transports: list[Transport]
+    network: Network | None  # unless it has one host
     comms: Communicators
     timeline: Timeline
     host_labels: list[str]  # by rank
@@ -41,8 +41,8 @@ class Job:
             # The job of a process group names ranks by their numbers in the whole program.
             size = None if self.rendezvous.shown_ranks else self.placement.size
             blame.tell_launcher(self.rendezvous.shown(self.placement.rank), size, told or fault)
-            for transport in self.transports:
-                transport.close()
+            if self.network:
+                self.network.close()
             self.rendezvous.close(1 if fault else 0)
         if fault and self.engine.has_unheard_failure():  # it may be about to save its weights
             raise HorovodInternalError(fault.text, fault)

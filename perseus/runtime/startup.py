@@ -14,14 +14,14 @@ from perseus import __version__, _core, settings
 from perseus.errors import StartError
 from perseus.rendezvous import blame, detection, launchers, mpi_guard
 from perseus.rendezvous.base import SPARE_DESCRIPTORS, Rendezvous, failure_of
-from perseus.runtime import crash, summary, timeline
+from perseus.runtime import crash, linking, summary, timeline
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.job import Job
 from perseus.runtime.summary import FrontEnd
 from perseus.runtime.timeline import Timeline
 from perseus.transport import between_hosts, interfaces, nccl, resources
-from perseus.transport.base import Route, Transport
+from perseus.transport.base import Network, Route
 from perseus.transport.inside_host import HostLinks
 from perseus.transport.placement import Placement, machine_id
 
@@ -34,7 +34,7 @@ def start(environment: Mapping[str, str], among: Any = None) -> Job:
     launch = detection.detect(given)
     with _naming_shortage(launch.rank):
         rendezvous = launchers.meet(given, launch, among)
-    if rendezvous.transport_name != "MPI":
+    if not rendezvous.is_mpi:
         rendezvous.size_unknown_to_mpi = launch.size or 1
     return start_at(rendezvous, environment)
 
@@ -85,8 +85,10 @@ class _Startup:
         self._cleanup = cleanup
         self._rank = rendezvous.rank
         self._host = HostLinks(self._rank, cleanup)
-        self._remote_links: dict[int, socket.socket] = {}
-        self._transports: list[Transport] = []
+        self._listener: socket.socket | None = None  # of rank 0
+        self._streams: _core.TcpWiring | None = None  # of a leader's control channel
+        self._transport = settings.Transport.AUTO
+        self._network: Network | None = None
         self._address: str | None = None  # by which this host reaches the others
 
     def run(self, front_end: FrontEnd) -> Job:
@@ -115,7 +117,7 @@ class _Startup:
         options = _core_options(self._settings, max(math.floor(cores), 1))
         with contextlib.ExitStack() as self._on_failure:
             if len(placement.hosts) > 1:
-                self._open_transports(invitation, _core.transport_bytes(topology, options))
+                self._link_hosts(invitation)
             everyone(lambda: self._start_engine(topology, options, front_end))
             self._on_failure.pop_all()
         crash.watch(self._job)
@@ -123,31 +125,31 @@ class _Startup:
             self._announce(front_end)
         return self._job
 
-    def _open_transports(self, invitation: dict[str, Any], capacity: int) -> None:
-        # For the threads that start here: while they wait for a core, the link is idle.
+    def _link_hosts(self, invitation: dict[str, Any]) -> None:
+        everyone = self._rendezvous.everyone
+        self._transport = linking.choose_transport(self._settings, self._rendezvous)
+        # For the threads that start from here on: while they wait for a core, the link is idle.
         _core.set_time_slice(_SHORTEST_TIME_SLICE)
         self._cleanup.callback(_core.set_time_slice, 0)
-        addresses = self._rendezvous.everyone(lambda: self._link_between_hosts(invitation))
-        self._address = address = addresses[self._placement.leader]
+        hosts = linking.Linking(self._rendezvous, self._placement, self._secret, self._cleanup)
+        self._address, self._streams = hosts.link_leaders(self._listener, invitation)
         names = self._settings.interfaces or (None,)
         links_each = max(card["interfaces"] for card in self._cards) or 1
-        route = Route([names[link % len(names)] for link in range(links_each)], address)
-        self._transports = self._rendezvous.open_transports(
-            [route] * self._settings.lanes, capacity
-        )
-        for transport in self._transports:
-            self._on_failure.callback(transport.close)
+        route = Route([names[link % len(names)] for link in range(links_each)], self._address)
+        self._network = hosts.open_network(self._transport, route, self._settings.lanes)
+        self._on_failure.callback(self._network.close)
+        everyone(hosts.require_descriptors)
 
     def _start_engine(
         self, topology: _core.Topology, options: _core.Options, front_end: FrontEnd
     ) -> None:
-        host, placement, transports = self._host, self._placement, self._transports
-        links = [(rank, s.fileno()) for rank, s in {**host.links, **self._remote_links}.items()]
+        host, placement, network = self._host, self._placement, self._network
+        links = [(rank, s.fileno()) for rank, s in host.links.items()]
         labels = [card["host"] for card in self._cards]
         no_rdma = {rank: labels[rank] for rank, card in enumerate(self._cards) if not card["rdma"]}
         gpu = GpuSetup(self._settings, placement, self._address, no_rdma, front_end)
         engine = _core.start(
-            topology, options, host.memory_fd, host.wake_fd, links, transports, gpu
+            topology, options, host.memory_fd, host.wake_fd, links, self._streams, network, gpu
         )
         self._on_failure.callback(engine.shutdown)
         self._on_failure.callback(engine.fail, "the job could not start")
@@ -156,8 +158,8 @@ class _Startup:
             placement,
             engine,
             self._rendezvous,
-            transports,
-            Communicators(engine, self._rank, placement.size, transports, self._settings.replays),
+            network,
+            Communicators(engine, self._rank, placement.size, self._settings.replays),
             Timeline(engine),
             labels,
             gpu,
@@ -166,7 +168,9 @@ class _Startup:
             self._job.timeline.start(self._timeline_path, self._settings.mark_cycles)
 
     def _announce(self, front_end: FrontEnd) -> None:
-        line = summary.of_job(self._settings, self._placement, self._rendezvous, front_end)
+        line = summary.of_job(
+            self._settings, self._placement, self._rendezvous, self._transport, front_end
+        )
         summary.say(self._settings, line + summary.of_idle(self._environment))
         summary.say(self._settings, summary.of_settings(self._settings), settings.LogLevel.DEBUG)
 
@@ -246,18 +250,3 @@ class _Startup:
         meant = interfaces.resolve(rendezvous.given_host) if rendezvous.given_host else ()
         addresses = [chosen] if chosen else [master, *interfaces.outside_addresses(meant)]
         return {"addresses": list(filter(None, addresses)), "port": self._listener.getsockname()[1]}
-
-    def _link_between_hosts(self, invitation: dict[str, Any]) -> str | None:
-        """A leader returns the address by which its host reaches the others."""
-        if self._rank == 0:
-            self._remote_links = between_hosts.admit_leaders(
-                self._listener, self._placement, self._secret, self._cleanup
-            )
-        elif self._rank == self._placement.leader:
-            link = between_hosts.call(
-                invitation["addresses"], invitation["port"], self._secret, self._rank
-            )
-            self._remote_links = {0: self._cleanup.enter_context(link)}
-        else:
-            return None
-        return between_hosts.own_address(self._remote_links[min(self._remote_links)])

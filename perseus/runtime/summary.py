@@ -18,6 +18,7 @@ from perseus.settings import (
     LogLevel,
     Mode,
     Settings,
+    Transport,
     Wire,
     overruled,
 )
@@ -77,16 +78,20 @@ def idle_without_reducer(settings: Settings) -> dict[str, bool]:
 
 
 def of_job(
-    settings: Settings, placement: Placement, rendezvous: Rendezvous, front_end: FrontEnd
+    settings: Settings,
+    placement: Placement,
+    rendezvous: Rendezvous,
+    network: Transport,
+    front_end: FrontEnd,
 ) -> str:
     one_host = len(placement.hosts) == 1
     flat = not one_host and settings.mode is Mode.FLAT
     if one_host:
         transport = "shared memory"
     elif flat:
-        transport = f"{rendezvous.transport_name}, flat"
+        transport = f"{network.value}, flat"
     else:
-        transport = f"shared memory and {rendezvous.transport_name}, two levels"
+        transport = f"shared memory and {network.value}, two levels"
     in_force = settings.wire if placement.size > 1 else Wire.UNCOMPRESSED
     alone = placement.size == 1
     wire = wire_on_host(settings, one_host, alone)
@@ -98,8 +103,9 @@ def of_job(
         **dict.fromkeys(("power_sgd_rank", "power_sgd_start"), alone or not settings.power_sgd),
         "two_networks": one_host,
         "mode": one_host,
+        "transport": one_host,
         "interfaces": one_host,
-        "no_mpi_threads": rendezvous.transport_name != "MPI",
+        "no_mpi_threads": not rendezvous.is_mpi,
         "mark_cycles": settings.timeline in ("", "DYNAMIC"),
         "stall_warning": settings.no_stall_check,
         "stall_limit": settings.no_stall_check,

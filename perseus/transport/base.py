@@ -1,16 +1,13 @@
-"""The Python side of the core's Transport (cpp/transport/transport.h)."""
+"""The Python side of the core's Network and Transport (cpp/transport/transport.h)."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
-import numpy as np
-import numpy.typing as npt
-
-# A peer's rank, then an offset and a length in the transport's buffer.
-Transfers = Sequence[tuple[int, int, int]]
+# A peer's rank, whether this rank sends, and an offset and a length in the transport's buffer.
+Transfers = Sequence[tuple[int, bool, int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,19 +18,8 @@ class Route:
     address: str
 
 
-class Transport(Protocol):
-    """Moves one lane's bytes between hosts. The core calls it from its own threads."""
-
-    buffer: npt.NDArray[np.uint8]
-
-    def start(self, sends: Transfers, receives: Transfers) -> Callable[[], None]:
-        """Starts all transfers at once, and returns what waits for them."""
-
-    def branch(self, tag: int) -> Transport:
-        """Another transport on the same links, for a tag from 1. It needs no closing."""
-
-    def abort(self) -> None:
-        """From another thread: makes the running wait, and every later one, raise."""
+class Network(Protocol):
+    """A rank's links to the other hosts: the core's own, or an adapter with the same methods."""
 
     def close(self) -> None:
-        """Called once no exchange runs any more."""
+        """Called once no transfer is waited for any more."""

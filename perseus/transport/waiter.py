@@ -9,10 +9,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-from perseus import clock
 from perseus.transport import resources
 
-_Wait = Callable[[], None]
+_Wait = Callable[[], object]
 
 # A thread that returns from torch while Python exits aborts the process, so it gets this long to.
 _SECONDS_TO_RETURN = 0.3
@@ -21,40 +20,30 @@ _SECONDS_TO_RETURN = 0.3
 class Waiter:
     """Does the waits in turn, on a thread that is left behind if one of them never returns."""
 
-    def __init__(self, seconds: float) -> None:
-        """A wait fails after `seconds` in which this process could run."""
-        self._seconds = seconds
+    def __init__(self) -> None:
         self._waits: queue.SimpleQueue[_Wait | None] = queue.SimpleQueue()
-        self._errors: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        self._started = self._finished = 0
+        self._errors: queue.SimpleQueue[str] = queue.SimpleQueue()  # empty for a success
+        self._done, self._error = 0, ""
         self._deadline: float | None = None
         serve = functools.partial(_serve, self._waits, self._errors)
         self._thread = resources.start_thread("perseus-waiter", serve)
         weakref.finalize(self, self._waits.put, None).atexit = False
 
-    def start(self, wait: _Wait) -> _Wait:
-        """Returns what to call in its place. One thread at a time may use the two."""
-        self._started += 1
+    def add(self, wait: _Wait) -> None:
         self._waits.put(wait)
-        return functools.partial(self._finish, self._started)
 
-    def _finish(self, number: int) -> None:
-        while self._finished < number:
-            if error := self._await_next():
-                self._errors.put(error)
-                raise RuntimeError(str(error))
-            self._finished += 1
-
-    def _await_next(self) -> Exception | None:
-        for step in clock.steps(self._seconds):
-            with contextlib.suppress(queue.Empty):
-                return self._errors.get(timeout=step)
-        return TimeoutError(f"a transfer between hosts has not ended in {self._seconds:g} s")
+    def wait(self, count: int, seconds: float) -> tuple[int, str]:
+        """For the first so many. Returns how many are done, and why the next has failed."""
+        deadline = time.monotonic() + seconds
+        with contextlib.suppress(queue.Empty):
+            while self._done < count and not self._error:
+                self._error = self._errors.get(timeout=max(deadline - time.monotonic(), 0))
+                self._done += not self._error
+        return self._done, self._error
 
     def give_up(self) -> None:
-        """From any thread: what has not finished raises, now and later."""
+        """From any thread: the thread ends when it can."""
         self._deadline = self._deadline or time.monotonic() + _SECONDS_TO_RETURN
-        self._errors.put(RuntimeError("the transfer was given up"))
         self._waits.put(None)
 
     def close(self) -> None:
@@ -63,13 +52,11 @@ class Waiter:
         self._thread.join(max(self._deadline - time.monotonic(), 0))
 
 
-def _serve(
-    waits: queue.SimpleQueue[_Wait | None], errors: queue.SimpleQueue[Exception | None]
-) -> None:
+def _serve(waits: queue.SimpleQueue[_Wait | None], errors: queue.SimpleQueue[str]) -> None:
     while wait := waits.get():
         try:
             wait()
         except Exception as error:
-            return errors.put(error.with_traceback(None))
-        del wait  # and the transfers that it holds
-        errors.put(None)
+            return errors.put(str(error) or type(error).__name__)
+        del wait  # and the transfer that it holds
+        errors.put("")

@@ -7,7 +7,7 @@ from torch import nn
 import perseus.torch.horovod as hvd
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS, TWO_RANKS
+from support.jobs import ONE_RANK, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.pool import on_every_rank
 from support.reference import values
 from support.training import loss_of, matches_one_process, network, sgd
@@ -152,6 +152,6 @@ def test_only_the_last_step_of_a_window_sends_gradients(pools, get_network):
     def train(steps):
         Feed([(250_000,)]).train(range(steps))
 
-    job, host = pools[GLOO_HOSTS].configure(**VARIABLES), get_network().hosts[1]
+    job, host = pools[TCP_HOSTS].configure(**VARIABLES), get_network().hosts[1]
     assert host.bytes_sent_by(job.run, train, WINDOW - 1)["eth0"] < 50_000
     assert host.bytes_sent_by(job.run, train, WINDOW)["eth0"] > 1_000_000

@@ -5,14 +5,14 @@ import torch
 import perseus.torch.horovod as hvd
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.reference import widened
 
 SHAPES = [(300, 1000), (7, 5, 3), (3,), (), (0, 4), (310, 1000)]
 EXACT = {"PERSEUS_ALLREDUCE_DTYPE": "1"}
 KINDS = {
     "2 ranks": (TWO_RANKS, {}),
-    "Gloo": (GLOO_HOSTS, {}),
+    "TCP": (TCP_HOSTS, {}),
     "GPU, NCCL": (THREE_RANKS, gpu.variables(seed=11)),
 }
 

@@ -4,7 +4,7 @@ from torch import nn
 
 import perseus.torch.horovod as hvd
 from support import gpu
-from support.jobs import GLOO_HOSTS, ONE_RANK, THREE_RANKS
+from support.jobs import ONE_RANK, TCP_HOSTS, THREE_RANKS
 from support.pool import on_every_rank
 from support.training import OneOfTheRanks, loss_of, network, sgd, train
 
@@ -12,8 +12,8 @@ KINDS = {
     "1 rank": (ONE_RANK, {}),
     "one host": (THREE_RANKS, {}),
     "one host, FP16": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
-    "hosts": (GLOO_HOSTS, {}),
-    "hosts, flat": (GLOO_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0", "PERSEUS_ALLREDUCE_DTYPE": "1"}),
+    "hosts": (TCP_HOSTS, {}),
+    "hosts, flat": (TCP_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0", "PERSEUS_ALLREDUCE_DTYPE": "1"}),
     "GPU, NCCL, FP16": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0", **gpu.variables(seed=7)}),
     "GPU, NCCL, FP32": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "1", **gpu.variables(lazy=1)}),
     "GPU, CPU-Reduce": (THREE_RANKS, gpu.variables(nccl=False)),

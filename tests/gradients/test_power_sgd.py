@@ -5,11 +5,11 @@ import torch
 import perseus.torch.horovod as hvd
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 
 KINDS = {
     "2 ranks": (TWO_RANKS, {}),
-    "Gloo": (GLOO_HOSTS, {}),
+    "TCP": (TCP_HOSTS, {}),
     "GPU, NCCL": (THREE_RANKS, gpu.variables(seed=12)),
 }
 LAYOUTS = pytest.mark.parametrize("layout", [1, 2], ids=["plain", "batched"])

@@ -10,7 +10,7 @@ import torch
 import perseus.torch.horovod as hvd
 from support import gpu
 from support.feed import Feed, gradients_at
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.training import compare_with_one_process, loss_of, network, sgd, train
 
 VARIABLES = {
@@ -20,7 +20,7 @@ VARIABLES = {
 }
 KINDS = {
     "2 ranks": (TWO_RANKS, {}),
-    "Gloo": (GLOO_HOSTS, {}),
+    "TCP": (TCP_HOSTS, {}),
     "MPI": (MPI_HOSTS, {}),
     "GPU, NCCL": (THREE_RANKS, gpu.variables(seed=14)),
 }
@@ -114,7 +114,7 @@ def make_a_pass_alone(feed):
         (lambda feed: hvd.join(), "rank 1 has joined"),
     ],
 )
-@pytest.mark.parametrize("shape", [TWO_RANKS, GLOO_HOSTS], ids=["one host", "hosts"])
+@pytest.mark.parametrize("shape", [TWO_RANKS, TCP_HOSTS], ids=["one host", "hosts"])
 def test_a_departure_is_an_error_on_every_rank(pools, shape, departure, complaint):
     def run():
         feed = Feed([(10,)] * 5)

@@ -12,7 +12,7 @@ import perseus.torch.horovod as hvd
 from perseus.errors import SettingsError
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
-from support.jobs import GLOO_HOSTS, TWO_RANKS
+from support.jobs import TCP_HOSTS, TWO_RANKS
 from support.pool import on_every_rank
 
 ACCUMULATION = {"PERSEUS_ACCUMULATE_N_STEPS": "3"}
@@ -212,4 +212,4 @@ def test_ranks_stay_bit_identical_under_random_settings(pools, seed):
     dice, variables = np.random.default_rng(seed), {}
     for options in choices:
         variables.update(options[dice.integers(len(options))])
-    assert len(set(pools[GLOO_HOSTS].configure(**variables).run(train))) == 1, variables
+    assert len(set(pools[TCP_HOSTS].configure(**variables).run(train))) == 1, variables

@@ -8,7 +8,7 @@ import pytest
 import perseus.torch.horovod as hvd
 from perseus.torch.reducer import stragglers
 from support import gpu
-from support.jobs import GLOO_HOSTS, THREE_RANKS, TWO_RANKS
+from support.jobs import TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.training import OneOfTheRanks, network, sgd, train
 
 
@@ -27,7 +27,7 @@ def reports_of(job, seconds_of, steps_of=lambda rank: 20):
 
 
 def test_a_slow_rank_is_named_and_one_that_pauses_now_and_then_is_not(pools):
-    job = pools[GLOO_HOSTS].configure(PERSEUS_PERF_CHECK_N_STEPS="10")
+    job = pools[TCP_HOSTS].configure(PERSEUS_PERF_CHECK_N_STEPS="10")
     reports = reports_of(
         job, lambda rank, step: 0.03 + 0.08 * (rank == 3) + 0.4 * (rank == 0 and step % 10 == 5)
     )

@@ -12,7 +12,7 @@ from perseus.torch.reducer.rounds import Rounds
 from perseus.torch.reducer.tuning import Tuner
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
-from support.jobs import GLOO_HOSTS, TWO_RANKS
+from support.jobs import TCP_HOSTS, TWO_RANKS
 
 SHAPES = [(2**16,)] * 16  # four buckets, by default
 QUICK = 1e-3  # seconds, for those 4 MiB: the link is not what a step waits for
@@ -59,7 +59,7 @@ def best_at_16_buckets_2_lanes_flat(buckets, lanes, is_flat):
 @pytest.mark.parametrize(
     ("shape", "variables", "choice", "line"),
     [
-        (GLOO_HOSTS, {}, (16, 2, True), "16 buckets for 4.0 MiB, 2 lanes, flat"),
+        (TCP_HOSTS, {}, (16, 2, True), "16 buckets for 4.0 MiB, 2 lanes, flat"),
         (TWO_RANKS, gpu.variables(hosts=[0, 1]), (16, 2, False), "16 buckets for 4.0 MiB, 2 lanes"),
     ],
     ids=["hosts", "GPU"],
@@ -77,7 +77,7 @@ def test_noise_does_not_displace_the_default_and_the_hopeless_get_one_try(pools)
 
 
 def test_flat_is_not_tried_on_a_slow_link(pools):
-    used, _ = tune(pools[GLOO_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1"), lambda *_: 1, steps=10)
+    used, _ = tune(pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1"), lambda *_: 1, steps=10)
     assert len(set(used)) > 1 and not any(is_flat for _, _, is_flat in used)
 
 
@@ -97,7 +97,7 @@ def test_flat_is_not_tried_on_a_slow_link(pools):
     ],
 )
 def test_a_variable_pins_its_value(pools, variables, varying):
-    job = pools[GLOO_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1", **variables)
+    job = pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1", **variables)
     used, _ = tune(job, lambda *_: QUICK, steps=9)
     columns = zip(("buckets", "lanes", "mode"), zip(*used))
     assert [name for name, tried in columns if len(set(tried)) > 1] == varying.split()
@@ -114,7 +114,7 @@ def test_one_rank_that_asks_for_determinism_turns_it_off(pools):
     assert pools[TWO_RANKS].configure().run(train) == [{(4, None, False)}] * 2
 
 
-@pytest.mark.parametrize("shape", [TWO_RANKS, GLOO_HOSTS], ids=["one host", "hosts"])
+@pytest.mark.parametrize("shape", [TWO_RANKS, TCP_HOSTS], ids=["one host", "hosts"])
 def test_a_join_in_the_middle_of_it(pools, shape):
     def train():
         feed = Feed(SHAPES)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import perseus.torch.horovod as hvd
 from perseus.torch.optim import LAMB, ShardedOptimizer
 from support import gpu
-from support.jobs import FOUR_RANKS, GLOO_HOSTS, ONE_RANK, THREE_RANKS, TWO_RANKS
+from support.jobs import FOUR_RANKS, ONE_RANK, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.training import OneProcess, compare_with_one_process, loss_of, network, sgd, train
 
 # A weight of this width is scattered, and no number of ranks divides it.
@@ -22,7 +22,7 @@ KINDS = {
     "2 ranks": (TWO_RANKS, {}),
     "3 ranks": (THREE_RANKS, {}),
     "4 ranks": (FOUR_RANKS, {}),
-    "hosts": (GLOO_HOSTS, EXACT),
+    "hosts": (TCP_HOSTS, EXACT),
     "GPU, NCCL": (THREE_RANKS, {**EXACT, **gpu.variables(seed=31, lazy=1)}),
 }
 # Adam divides by the gradient's size, which would blow up the rounding of those near zero.

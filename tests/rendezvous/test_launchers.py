@@ -11,7 +11,7 @@ import torch.distributed as dist
 import perseus.torch.horovod as hvd
 from perseus.errors import SettingsError
 from support import launchers
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, MPI_RANKS, ONE_RANK, TWO_RANKS, Shape
+from support.jobs import MPI_HOSTS, MPI_RANKS, ONE_RANK, TCP_HOSTS, TWO_RANKS, Shape
 from support.pool import environment
 from support.processes import Processes
 
@@ -110,7 +110,7 @@ def test_a_master_port_that_is_taken(pools):
             assert "PERSEUS_MASTER_PORT is 6666" in complaint_about(PERSEUS_MASTER_PORT="6666")
             assert restart_with(PERSEUS_MASTER_PORT="7777") == 4
 
-    pools[GLOO_HOSTS].configure().run(start)
+    pools[TCP_HOSTS].configure().run(start)
 
 
 @pytest.mark.parametrize("variable", ["PERSEUS_GLOO_NETWORK_INTERFACE", "GLOO_SOCKET_IFNAME"])
@@ -120,6 +120,6 @@ def test_each_transfer_spreads_over_the_interfaces_that_are_named(pools, get_net
 
     host = get_network().hosts[1]
     for names, shares in {"eth1": [0, 1], "eth0,eth1": [0.5, 0.5]}.items():
-        job = pools[GLOO_HOSTS].configure(**{variable: names})
+        job = pools[TCP_HOSTS].configure(**{variable: names})
         sent = host.bytes_sent_by(job.run, reduce).values()
         assert [each / sum(sent) for each in sent] == pytest.approx(shares, abs=0.05)

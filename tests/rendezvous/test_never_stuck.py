@@ -22,7 +22,7 @@ from perseus.torch.ddp import launching
 from perseus.transport import between_hosts
 from support import counting_program, launchers, warm
 from support.counting_program import lines, printed
-from support.jobs import GLOO_HOSTS, MPI_HOSTS, THREE_RANKS
+from support.jobs import MPI_HOSTS, TCP_HOSTS, THREE_RANKS
 from support.processes import Processes, wait_until
 
 
@@ -169,7 +169,7 @@ def _open_stores_with_ever_more_room(culprit):
 
 @pytest.mark.parametrize("culprit", [0, 2])
 def test_a_rank_that_runs_short_in_init_process_group_is_named(pools, culprit):
-    by_rank = pools[GLOO_HOSTS].configure().run(_open_stores_with_ever_more_room, culprit)
+    by_rank = pools[TCP_HOSTS].configure().run(_open_stores_with_ever_more_room, culprit)
     assert by_rank[0] and all(each == by_rank[0] for each in by_rank)
     assert all(re.match(rf"rank {culprit} .*: out of file descriptors", x) for x in by_rank[0])
 
@@ -177,8 +177,8 @@ def test_a_rank_that_runs_short_in_init_process_group_is_named(pools, culprit):
 @pytest.mark.parametrize("culprit", [0, pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize(
     "shape",
-    [THREE_RANKS, GLOO_HOSTS, pytest.param(MPI_HOSTS, marks=pytest.mark.slow)],
-    ids=["one host", "Gloo", "MPI"],
+    [THREE_RANKS, TCP_HOSTS, pytest.param(MPI_HOSTS, marks=pytest.mark.slow)],
+    ids=["one host", "TCP", "MPI"],
 )
 @pytest.mark.parametrize(
     ("room", "cause"),

@@ -13,7 +13,7 @@ import torch
 import perseus.torch.horovod as hvd
 from perseus.torch import cuda
 from support import gpu
-from support.jobs import GLOO_HOSTS, TWO_RANKS
+from support.jobs import TCP_HOSTS, TWO_RANKS
 from support.processes import ROOT, Processes
 
 pytestmark = pytest.mark.gpu
@@ -84,8 +84,8 @@ def test_the_interface_that_nccl_gets(pools, ours, nccls, expected):
         hvd.allreduce(torch.ones(1))
         return os.environ["NCCL_SOCKET_IFNAME"]
 
-    pools[GLOO_HOSTS].forget_job()
-    job = pools[GLOO_HOSTS].configure(**gpu.variables(), PERSEUS_NCCL_NETWORK_INTERFACE=ours)
+    pools[TCP_HOSTS].forget_job()
+    job = pools[TCP_HOSTS].configure(**gpu.variables(), PERSEUS_NCCL_NETWORK_INTERFACE=ours)
     assert job.run(reduce) == [expected] * 4
 
 

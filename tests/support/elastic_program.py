@@ -14,8 +14,9 @@ from pathlib import Path
 import torch
 
 import perseus.torch.horovod as hvd
+from perseus.runtime import linking
 from perseus.torch.optim import ShardedOptimizer
-from perseus.transport import gloo, inside_host
+from perseus.transport import inside_host
 from support.reference import bits, values
 
 SAMPLES, BATCH, WIDTH = 61, 2, 5
@@ -119,7 +120,7 @@ def train(state, worker):
 def main(folder):
     worker = Worker(folder)
     worker.cue_before(inside_host.HostLinks, "connect", "linking")
-    worker.cue_before(gloo.GlooTransport, "__init__", "Gloo")
+    worker.cue_before(linking.Linking, "open_network", "network")
     worker.cue("import")
     hvd.init()
     torch.manual_seed(worker.number)

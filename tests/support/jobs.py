@@ -23,7 +23,7 @@ THREE_RANKS = Shape(launchers.perseusrun, (0, 0, 0))
 MPI_RANKS = Shape(launchers.mpirun, (0, 0, 0, 0))
 # A machine with a GPU need not have mpirun.
 FOUR_RANKS = Shape(launchers.perseusrun, (0, 0, 0, 0)) if gpu.IS_REAL else MPI_RANKS
-GLOO_HOSTS = Shape(launchers.gloo_on_hosts, (0, 1, 0, 2))
+TCP_HOSTS = Shape(launchers.by_hand_on_hosts, (0, 1, 0, 2))
 MPI_HOSTS = Shape(launchers.mpirun_on_hosts, (0, 0, 1, 1, 1))
 
 # Gradients are uncompressed throughout, so that results can be held to tight bounds.
@@ -51,8 +51,9 @@ CONFORMANCE = {
     "2 ranks": (TWO_RANKS, {}),
     "3 ranks, 12 lanes": (THREE_RANKS, {_LANES: "12"}),
     "4 ranks, mpirun, 1 lane": (MPI_RANKS, {_LANES: "1"}),
-    "Gloo, two levels": (GLOO_HOSTS, _EXACT),
-    "Gloo, flat": (GLOO_HOSTS, _FLAT),
+    "TCP, two levels": (TCP_HOSTS, _EXACT),
+    "TCP, flat": (TCP_HOSTS, _FLAT),
+    "Gloo, two levels": (TCP_HOSTS, {**_EXACT, "PERSEUS_TRANSPORT": "gloo"}),
     "MPI, two levels": (MPI_HOSTS, _EXACT),
     "MPI, flat": (MPI_HOSTS, _FLAT),
     **GPU_KINDS,
@@ -61,7 +62,7 @@ CONFORMANCE = {
 # One kind for each transport, all with at least 3 ranks.
 TRANSPORTS = [
     "3 ranks, 12 lanes",
-    "Gloo, two levels",
+    "TCP, two levels",
     "MPI, two levels",
     "GPU, NCCL, 3 ranks, 12 lanes",
 ]

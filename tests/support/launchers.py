@@ -67,7 +67,7 @@ def mpirun(size, command):
     return [["mpirun", "-np", str(size), *command]]
 
 
-def gloo_on_hosts(network, host_of_rank, command):
+def by_hand_on_hosts(network, host_of_rank, command):
     """With the variables that torchrun would set on each host."""
     hosts = [network.hosts[index] for index in host_of_rank]
     job = [

@@ -31,15 +31,14 @@ TEST(Failures, ABrokenTransportEndsTheJobOnAllRanks) {
   job.on_each_rank([](int, Engine& engine) {
     Floats values{1};
     const std::string result = outcome(engine, sum_of("x", values));
-    EXPECT_NE(result.find("failed: the link is broken"), std::string::npos) << result;
+    EXPECT_NE(result.find("their link broke: it was cut"), std::string::npos) << result;
     EXPECT_TRUE(engine.fault());
   });
 }
 
-TEST(Failures, ATransportThatThrowsWhenAbortedDoesNotEndTheProcess) {
+TEST(Failures, ALostRankEndsTheTransfersOfAllLanes) {
   Plan plan{"", {0, 1}, 2};
   plan.puppet = 1;
-  plan.quirks.abort_throws = true;
   Job job(plan);
   std::vector<Floats> values(2, Floats{1});
   const OperationPtr x = job[0].submit(gradient_of("x", values[0]));

@@ -9,11 +9,13 @@
 #include <algorithm>
 #include <numeric>
 
+#include "tcp/tcp_network.h"
+
 namespace perseus {
 namespace {
 
 void close_links(Wiring& wiring) {
-  for (const auto& [rank, fd] : std::exchange(wiring.links, {})) close(fd);
+  for (const auto& [rank, fd] : std::exchange(wiring.links.sockets, {})) close(fd);
 }
 
 }  // namespace
@@ -32,18 +34,22 @@ Job::Job(const Plan& plan)
   for (int host = 0; host < topology.host_count(); ++host) {
     const std::vector<int>& ranks = topology.ranks_on(host);
     share_memory(ranks);
-    if (host > 0) link(0, ranks[0]);
+    if (host > 0 && !plan.tcp_sockets) link(0, ranks[0]);
     for (size_t i = 1; i < ranks.size(); ++i) link(ranks[0], ranks[i]);
   }
-  for (int rank = 0; rank < size(); ++rank) {
-    for (int lane = 0; topology.host_count() > 1 && lane < plan.lanes; ++lane) {
-      wirings_[rank].transports.push_back(connect(rank, lane));
-    }
+  if (plan.tcp_sockets) {
+    control_ports_.emplace(size());
+    data_ports_.emplace(size());
+  }
+  for (int rank = 0; topology.host_count() > 1 && rank < size(); ++rank) {
+    plan.tcp_sockets ? link_over_tcp(rank)
+                     : void(wirings_[rank].network = network_.as_seen_by(rank));
   }
   for (int rank = 0; rank < size(); ++rank) {
     if (rank == plan.puppet) continue;
     engines_[rank] = std::make_unique<Engine>(topology_of(rank), options_of(rank), wirings_[rank]);
     if (rank != plan.doomed) close_links(wirings_[rank]);
+    if (control_ports_) control_ports_->let_go(rank);
   }
 }
 
@@ -62,14 +68,32 @@ Topology Job::topology_of(int rank) const {
 
 Options Job::options_of(int rank) const {
   const int cores = plan_.cores[std::min<size_t>(rank, plan_.cores.size() - 1)];
-  return {plan_.lanes, plan_.two_level, plan_.fusion_bytes, plan_.timeout, cores, plan_.gpu};
+  Options options{plan_.lanes,   plan_.two_level, plan_.fusion_bytes,
+                  plan_.timeout, cores,           plan_.gpu};
+  if (plan_.least_buffers) options.piece_bytes = 1;
+  return options;
 }
 
-std::shared_ptr<Transport> Job::connect(int rank, int lane) {
-  return network_.connect(rank, lane,
-                          plan_.least_buffers
-                              ? Pipeline::capacity_for(0, size())
-                              : MemoryLayout(topology_of(0), options_of(0)).transport_bytes);
+void Job::link_over_tcp(int rank) {
+  const Topology topology = topology_of(rank);
+  TcpWiring data = data_ports_->wiring(rank, everyone().ranks, 2);
+  data.most_sockets = plan_.tcp_sockets;
+  wirings_[rank].network = std::make_shared<TcpNetwork>(std::move(data));
+  std::vector<int> leaders{0};
+  for (int host = 1; rank == 0 && host < topology.host_count(); ++host) {
+    leaders.push_back(topology.ranks_on(host)[0]);
+  }
+  if (topology.local_rank() == 0)
+    wirings_[rank].links.streams = control_ports_->wiring(rank, leaders);
+}
+
+int Job::break_connections() {
+  int broken = 0;
+  for (int rank = 0; rank < size(); ++rank) {
+    broken += break_connections_to(control_ports_->port_of(rank));
+    broken += break_connections_to(data_ports_->port_of(rank));
+  }
+  return broken;
 }
 
 // One mapping for all ranks, since ThreadSanitizer tells memory apart by its address.
@@ -86,8 +110,8 @@ void Job::share_memory(const std::vector<int>& ranks) {
 void Job::link(int rank, int other) {
   int ends[2];
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-  wirings_[rank].links.emplace_back(other, ends[0]);
-  wirings_[other].links.emplace_back(rank, ends[1]);
+  wirings_[rank].links.sockets.emplace_back(other, ends[0]);
+  wirings_[other].links.sockets.emplace_back(rank, ends[1]);
 }
 
 void Job::on_each_rank(const std::function<void(int, Engine&)>& body) {
@@ -126,16 +150,13 @@ Team Job::add_set(const std::vector<int>& ranks, bool replays, uint32_t whole) {
           std::make_shared<Mapping>(fd, 0, MemoryLayout(topology, options_of(rank)).lane_bytes);
       close(fd);
     }
-    engines_[rank]->add_set(
-        set, ranks,
-        {memory, topology.host_count() > 1 ? connect(rank, plan_.lanes + set) : nullptr, replays,
-         whole});
+    engines_[rank]->add_set(set, ranks, {memory, static_cast<int>(set), replays, whole});
   }
   return {set, ranks};
 }
 
 void Job::cut_off_the_doomed() {
-  for (const auto& [rank, fd] : wirings_.at(plan_.doomed).links) shutdown(fd, SHUT_RDWR);
+  for (const auto& [rank, fd] : wirings_.at(plan_.doomed).links.sockets) shutdown(fd, SHUT_RDWR);
 }
 
 void Job::post_for(int rank, const std::vector<Ticket>& tickets) {
@@ -152,7 +173,8 @@ void Job::puppet_posts(const Request& request) {
 }
 
 void Job::puppet_sends(const Frame& frame) {
-  for (const auto& [rank, fd] : wirings_.at(plan_.puppet).links) Link(rank, fd).send(frame);
+  for (const auto& [rank, fd] : wirings_.at(plan_.puppet).links.sockets)
+    SocketLink(rank, fd).send(frame);
 }
 
 // The lock is the board's first byte.

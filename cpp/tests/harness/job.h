@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "tests/harness/network.h"
+#include "tests/harness/loopback.h"
+#include "tests/harness/memory_network.h"
 
 namespace perseus {
 
@@ -20,9 +21,10 @@ struct Plan {
   Duration timeout = std::chrono::seconds(30);
   bool least_buffers = false;  // for the transports, so that short tensors travel in many pieces
   int puppet = -1;             // a rank that has no engine: the test acts for it
-  Network::Quirks quirks = {};
+  MemoryNetwork::Quirks quirks = {};
   GpuOptions gpu = {};
-  int doomed = -1;  // a rank that the test may cut off, and that leads no host
+  int doomed = -1;         // a rank that the test may cut off, and that leads no host
+  size_t tcp_sockets = 0;  // unless 0, hosts are linked by real streams, with this limit on sockets
 };
 
 // A process set, or the whole job.
@@ -44,7 +46,7 @@ class Job {
 
   int size() const { return static_cast<int>(engines_.size()); }
   Engine& operator[](int rank) { return *engines_.at(rank); }
-  Network& network() { return network_; }
+  MemoryNetwork& network() { return network_; }
   size_t slot_bytes() const { return MemoryLayout(topology_of(0), options_of(0)).slot_bytes; }
 
   // Runs `body` for each rank that has an engine, on a thread each.
@@ -56,6 +58,9 @@ class Job {
 
   // Straight to the board of the rank's host.
   void post_for(int rank, const std::vector<Ticket>& tickets);
+
+  // Of a job over TCP: all to and from other hosts. Returns how many there were.
+  int break_connections();
 
   // To the others it looks as if its process had ended.
   void cut_off_the_doomed();
@@ -69,12 +74,13 @@ class Job {
  private:
   Topology topology_of(int rank) const;
   Options options_of(int rank) const;
-  std::shared_ptr<Transport> connect(int rank, int lane);
+  void link_over_tcp(int rank);
   void share_memory(const std::vector<int>& ranks);
   void link(int rank, int other);
 
   const Plan plan_;
-  Network network_;
+  MemoryNetwork network_;
+  std::optional<Loopback> control_ports_, data_ports_;
   std::vector<Wiring> wirings_;
   std::vector<int> wake_fds_;
   uint32_t set_count_ = 0;

@@ -50,7 +50,7 @@ def _mpi_loads() -> bool:
 
 
 def gloo_built() -> bool:
-    """Whether torch has Gloo, which joins the hosts of a job that MPI did not start."""
+    """Whether torch has Gloo, which PERSEUS_TRANSPORT=gloo needs."""
     return dist.is_available() and dist.is_gloo_available()
 
 
@@ -72,11 +72,11 @@ def rocm_built() -> bool:
 def mpi_enabled() -> bool:
     """Whether MPI started the running job. False before `init()`, and for a lone process."""
     job = current.running()
-    return job is not None and job.rendezvous.transport_name == "MPI"
+    return job is not None and job.rendezvous.is_mpi
 
 
 def gloo_enabled() -> bool:
-    """Whether a job is running that MPI did not start, even if it has no need of Gloo."""
+    """Whether a job is running that MPI did not start, whatever its transport is."""
     return current.running() is not None and not mpi_enabled()
 
 

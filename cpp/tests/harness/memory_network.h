@@ -5,44 +5,46 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <tuple>
 
-#include "support/bell.h"
 #include "transport/transport.h"
 
 namespace perseus {
 
 // Transports in memory. As in MPI, a send returns only when it has been received; as on a network
 // that drops packets, a peer that is gone is silent. They throw if the core breaks their contract.
-class Network {
+class MemoryNetwork {
  public:
   struct Quirks {
-    int slow_rank = -1;  // its exchanges return long after its peers' do
-    bool abort_throws = false;
+    int slow_rank = -1;  // its waits return long after its peers' do
   };
 
-  explicit Network(Quirks quirks) : quirks_(quirks) {}
+  explicit MemoryNetwork(Quirks quirks) : quirks_(quirks) {}
 
-  std::shared_ptr<Transport> connect(int rank, int lane, size_t capacity);
+  std::shared_ptr<Network> as_seen_by(int rank);
 
-  // Every exchange throws from now on.
+  // Every transfer fails from now on.
   void cut();
+  // Nothing moves from one rank to the other, and neither is told.
+  void black_hole(int from, int to);
 
   size_t bytes_moved();
   size_t exchanges();
   size_t most_under_way();  // on one lane of one rank
 
  private:
-  class Endpoint;
-  using Route = std::tuple<int, int, int>;  // lane, sender, receiver
+  class Port;
+  class End;
+  using Route = std::tuple<int, int, int>;  // tag, sender, receiver
 
   // Bytes move only when one end waits for them, so a buffer that is reused too early shows.
   struct Wire {
-    struct End {
+    struct Half {
       std::shared_ptr<std::byte[]> buffer;
       Transfer transfer;
     };
-    std::deque<End> sends, receives;
+    std::deque<Half> sends, receives;
     size_t moved = 0;
   };
 
@@ -50,6 +52,7 @@ class Network {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<Route, Wire> wires_;
+  std::set<std::pair<int, int>> black_holes_;
   bool is_cut_ = false;
   size_t bytes_moved_ = 0;
   size_t exchanges_ = 0;

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "transport/mpi_library.h"
+#include "transport/transport.h"
+
+namespace perseus {
+
+// Transports over MPI. One thread at a time calls it. None does while no transfer is under way, or
+// after a failure, so the program may then use or finalize it.
+class MpiNetwork final : public Network {
+ public:
+  // Of the job's ranks. One need not have tags above 32767, so it takes two.
+  using Communicators = std::array<MpiLibrary::Handle, kTags / 32768>;
+
+  MpiNetwork(MpiLibrary mpi, Communicators communicators, MpiLibrary::Handle byte_type, int rank);
+  ~MpiNetwork() override { close(); }
+
+  std::unique_ptr<Transport> open(int tag, size_t capacity) override;
+  void abort() override;
+  void close() override;
+
+ private:
+  class MpiTransport;
+
+  void run();
+
+  const MpiLibrary mpi_;
+  const Communicators communicators_;
+  const MpiLibrary::Handle byte_type_;
+  const int rank_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  size_t under_way_ = 0;
+  bool is_asleep_ = false;
+  bool is_over_ = false;
+  std::thread thread_;
+};
+
+}  // namespace perseus
