@@ -96,12 +96,12 @@ class Rendezvous(abc.ABC):
 
     def everyone(self, step: Callable[[], Any]) -> list[Any]:
         """Runs `step` and returns every rank's result. If it fails on any rank, all ranks raise."""
-        self._last_failure: Exception | None = None
+        self._has_failed = False
         try:
             result = step()
         except Exception as error:
-            if self._last_failure:  # of a step inside this one, so all ranks have heard of it
-                raise self._last_failure from None
+            if self._has_failed:  # in a step inside this one, so all ranks have heard of it
+                raise
             report = {
                 "error": resources.explain(error),
                 "host": self.host_label,
@@ -122,8 +122,8 @@ class Rendezvous(abc.ABC):
         failed = [(rank, each) for rank, each in enumerate(reports) if "error" in each]
         rank, first = min(failed, key=lambda pair: pair[1]["is_consequence"])
         error = failure_of(self.shown(rank), first["host"], first["error"])
-        self._last_failure = SettingsError(str(error)) if first["is_setting"] else error
-        return self._last_failure
+        self._has_failed = True
+        return SettingsError(str(error)) if first["is_setting"] else error
 
 
 def failure_of(rank: int, host: str, cause: str) -> StartError:

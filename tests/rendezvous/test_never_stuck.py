@@ -115,6 +115,7 @@ def room_for_memory(count):
 def _start_with_ever_more_room(culprit, room):
     """Returns the errors before the start that succeeds, and the longest wait for one."""
     is_culprit, errors, longest, count = hvd.rank() == culprit, [], 0, 0
+    hvd.allreduce(torch.ones(1))  # streams connect at first use
     descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
     hvd.shutdown()
     while not hvd.is_initialized():

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-_NAMES = ("alpha", "beta", "gamma", "delta")
+_NAMES = ("alpha", "beta", "gamma", "delta", "epsilon", "zeta", "eta", "theta")
 _SUBNETS = {"eth0": "10.77.0", "eth1": "10.77.1"}
 # Or MPICH would notice that the hosts share a kernel, and go round the link.
 MPI_OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0", "FI_PROVIDER": "tcp"}
@@ -48,11 +48,30 @@ class Host:
                 _ip(f"-n {self._switch} link set dev {port} master bridge-{interface}")
 
     @contextlib.contextmanager
-    def slowed(self):
-        """To 1 MB/s each way, so that a transfer is nearly always half done."""
+    def dropping(self, *selectors):
+        """What it sends vanishes if it fits one of these selectors of tc's u32, as in "ip dst X"."""
+        tc = f"netns exec {self.namespace} tc"
+        _ip(f"{tc} qdisc add dev eth0 root handle 1: htb")
+        try:
+            _ip(f"{tc} class add dev eth0 parent 1: classid 1:1 htb rate 1mbit")
+            _ip(f"{tc} qdisc add dev eth0 parent 1:1 pfifo limit 0")
+            for each in selectors:
+                _ip(f"{tc} filter add dev eth0 parent 1: protocol ip u32 match {each} flowid 1:1")
+            yield
+        finally:
+            _ip(f"{tc} qdisc delete dev eth0 root")
+
+    def reset_connections(self, which=""):
+        """All to other hosts, or those that fit a filter of ss. Returns how many there were."""
+        leaving = f"dst {self.address}/16 and not dst {self.address} {which}"
+        return len(_ip(f"netns exec {self.namespace} ss -KtnH {leaving}").splitlines())
+
+    @contextlib.contextmanager
+    def slowed(self, rate="8mbit", burst="32kb"):
+        """Each way. At the usual 1 MB/s, a transfer is nearly always half done."""
         ends = {self.namespace: "eth0", self._switch: f"{self.name}-eth0"}
         for namespace, device in ends.items():
-            shape = "tbf rate 8mbit burst 32kb latency 50ms"
+            shape = f"tbf rate {rate} burst {burst} latency 50ms"
             _ip(f"netns exec {namespace} tc qdisc add dev {device} root {shape}")
         try:
             yield
@@ -92,10 +111,10 @@ class Host:
 class Network:
     """The bridges have a namespace too, so the machine's own network is left alone."""
 
-    def __init__(self, name="test"):
+    def __init__(self, name="test", hosts=4):
         prefix = f"perseus-{name}-{os.getpid()}"
         self._switch = f"{prefix}-switch"
-        self.hosts = [Host(prefix, index, self._switch) for index in range(len(_NAMES))]
+        self.hosts = [Host(prefix, index, self._switch) for index in range(hosts)]
         self._namespaces = []
         self._directory = tempfile.TemporaryDirectory()
         self.remote_shell = Path(self._directory.name, "remote-shell")

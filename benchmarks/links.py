@@ -1,0 +1,100 @@
+"""Each transport beside the fastest peer, between hosts whose links are limited both ways."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from launching import Starter, launch
+from report import number_text, table
+from support import hosts, launchers
+
+TRANSPORTS = ("tcp", "mpi")
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    hosts: int
+    megabits: int
+    works: tuple[str, ...]
+
+    def __str__(self) -> str:
+        rate = f"{self.megabits // 1000} G" if self.megabits >= 1000 else f"{self.megabits} M"
+        return f"{self.hosts} at {rate}bit/s"
+
+
+_SUMS = tuple(f"{kind} {size}" for kind in ("allreduce", "busy") for size in ("4 B", "64 MiB"))
+_STEPS = ("step FP16", "step FP32")
+SETUPS = (Setup(2, 10_000, (*_SUMS, *_STEPS)), Setup(4, 500, _STEPS), Setup(8, 250, _STEPS))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, nargs="+", default=[each.hosts for each in SETUPS])
+    parser.add_argument("--transports", nargs="+", default=TRANSPORTS)
+    parser.add_argument("--only", default="", help="the works that have this in their names")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--deadline", type=float, default=600, help="seconds for each launch")
+    parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder")
+    return parser.parse_args()
+
+
+@contextlib.contextmanager
+def shaped(setup: Setup) -> Iterator[Starter]:
+    """Network namespaces with one rank each. The bucket holds 2 ms of traffic."""
+
+    def start(ranks: int, command: list[str]) -> list[str]:
+        command = ["env", "GLOO_SOCKET_IFNAME=eth0", *command]
+        return list(launchers.mpirun_on_hosts(network, range(ranks), command)[0])
+
+    with hosts.Network(hosts=setup.hosts) as network, contextlib.ExitStack() as limits:
+        for host in network.hosts:
+            burst = max(setup.megabits // 4, 256)
+            limits.enter_context(host.slowed(f"{setup.megabits}mbit", f"{burst}kb"))
+        yield start
+
+
+def _cells(rounds: list[dict[str, float]]) -> list[str]:
+    """Of one transport: its time, the fastest peer's, and their ratio round by round."""
+    if not rounds:
+        return ["", "", "not finished"]
+    medians = {side: statistics.median(each[side] for each in rounds) for side in rounds[0]}
+    peer = min(medians.keys() - {"Perseus"}, key=medians.__getitem__)
+    ratios = [each[peer] / each["Perseus"] for each in rounds]
+    peers = (f"{side} {number_text(ms)}" for side, ms in medians.items() if side != "Perseus")
+    speed = f"{statistics.median(ratios):.2f}x {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return [number_text(medians["Perseus"]), ", ".join(peers), speed]
+
+
+def measure(arguments: argparse.Namespace, setup: Setup) -> Iterator[list[str]]:
+    works = [work for work in setup.works if arguments.only in work]
+    found: dict[tuple[str, str], list[dict[str, float]]] = collections.defaultdict(list)
+    words = [",".join(arguments.transports), *works]
+    with shaped(setup) as start:
+        for _ in range(arguments.rounds if works else 0):
+            for row in launch(start, setup.hosts, "links_rank.py", words, arguments.deadline):
+                print(f"{setup}: {row}", file=sys.stderr, flush=True)
+                found[row["work"], row["transport"]].append(row["ms"])
+    for work in works:
+        for transport in arguments.transports:
+            yield [str(setup), work, transport, *_cells(found[work, transport])]
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    setups = [each for each in SETUPS if each.hosts in arguments.hosts]
+    rows = [row for setup in setups for row in measure(arguments, setup)]
+    text = table(["hosts", "work", "transport", "Perseus, ms", "peers, ms", "speed"], rows)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    (arguments.output / "links.md").write_text(text)
+    print(f"\n{text}\nThe table is in {arguments.output}")
+
+
+if __name__ == "__main__":
+    main()
