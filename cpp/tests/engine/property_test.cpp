@@ -79,14 +79,7 @@ void play_in_step(const std::vector<Sample>& samples, int rank, Engine& engine) 
   }
 }
 
-class Property : public testing::TestWithParam<int> {};
-
-INSTANTIATE_TEST_SUITE_P(, Property, testing::Range(0, seed_count()));
-
-TEST_P(Property, EveryRankGetsWhatTheReferenceComputes) {
-  Dice dice(GetParam());
-  const Plan plan = random_plan(dice);
-  Job job(plan);
+void play_rounds(Job& job, const Plan& plan, Dice& dice, int seed) {
   const Teams teams(job, 3, dice);
   std::vector<std::vector<Sample>> rounds;
   for (int round = 0; round < kRounds; ++round) {
@@ -94,7 +87,7 @@ TEST_P(Property, EveryRankGetsWhatTheReferenceComputes) {
   }
   job.on_each_rank([&](int rank, Engine& engine) {
     SCOPED_TRACE("hosts " + testing::PrintToString(plan.host_of_rank));
-    Dice own(1000 * GetParam() + rank);
+    Dice own(1000 * seed + rank);
     for (int round = 0; round < kRounds; ++round) {
       if (round == 1) {
         play_in_step(rounds[round], rank, engine);
@@ -104,6 +97,44 @@ TEST_P(Property, EveryRankGetsWhatTheReferenceComputes) {
     }
     teams.remove_sets(engine);
   });
+}
+
+class Property : public testing::TestWithParam<int> {};
+
+INSTANTIATE_TEST_SUITE_P(, Property, testing::Range(0, seed_count()));
+
+TEST_P(Property, EveryRankGetsWhatTheReferenceComputes) {
+  Dice dice(GetParam());
+  const Plan plan = random_plan(dice);
+  Job job(plan);
+  play_rounds(job, plan, dice, GetParam());
+}
+
+class OverTcp : public Property {};
+
+INSTANTIATE_TEST_SUITE_P(, OverTcp, testing::Range(0, seed_count() / 3));
+
+TEST_P(OverTcp, TheSameThoughConnectionsKeepBreaking) {
+  Dice dice(GetParam());
+  Plan plan = random_plan(dice);
+  for (int more = dice.pick({1, 1, 8}); more > 0; --more) {
+    plan.host_of_rank.push_back(
+        *std::max_element(plan.host_of_rank.begin(), plan.host_of_rank.end()) + 1);
+  }
+  plan.tcp_sockets = dice.pick({4, 100});
+  Job job(plan);
+  std::promise<void> over;
+  auto breaker = std::async([&, is_over = over.get_future()] {
+    int broken = 0;
+    for (std::chrono::milliseconds pause{2}; is_over.wait_for(pause) == std::future_status::timeout;
+         ++pause) {
+      broken += job.break_connections();
+    }
+    return broken;
+  });
+  play_rounds(job, plan, dice, GetParam());
+  over.set_value();
+  EXPECT_GT(breaker.get(), 0);
 }
 
 // Sums that are rounded on the way depend on the route, but never on the rank that reads them.

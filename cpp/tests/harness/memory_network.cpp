@@ -27,6 +27,8 @@ class MemoryNetwork::End : public Transport {
       }
       const Route route =
           each.is_send ? Route{tag_, rank_, each.peer} : Route{tag_, each.peer, rank_};
+      network_.sent_[rank_].bytes += each.is_send * each.bytes;
+      network_.sent_[rank_].messages += each.is_send;
       Wire& wire = network_.wires_[route];
       auto& queue = each.is_send ? wire.sends : wire.receives;
       queue.push_back({buffer_, each});
@@ -110,6 +112,11 @@ void MemoryNetwork::cut() {
 void MemoryNetwork::black_hole(int from, int to) {
   std::lock_guard lock(mutex_);
   black_holes_.emplace(from, to);
+}
+
+std::map<int, MemoryNetwork::Sent> MemoryNetwork::take_sent() {
+  std::lock_guard lock(mutex_);
+  return std::exchange(sent_, {});
 }
 
 size_t MemoryNetwork::bytes_moved() {

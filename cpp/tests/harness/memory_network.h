@@ -29,6 +29,12 @@ class MemoryNetwork {
   // Nothing moves from one rank to the other, and neither is told.
   void black_hole(int from, int to);
 
+  struct Sent {
+    size_t bytes = 0, messages = 0;
+  };
+  // By rank, since the last call.
+  std::map<int, Sent> take_sent();
+
   size_t bytes_moved();
   size_t exchanges();
   size_t most_under_way();  // on one lane of one rank
@@ -53,6 +59,7 @@ class MemoryNetwork {
   std::condition_variable changed_;
   std::map<Route, Wire> wires_;
   std::set<std::pair<int, int>> black_holes_;
+  std::map<int, Sent> sent_;
   bool is_cut_ = false;
   size_t bytes_moved_ = 0;
   size_t exchanges_ = 0;

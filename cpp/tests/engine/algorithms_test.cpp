@@ -1,0 +1,117 @@
+#include "tests/harness/requests.h"
+
+// The formulas of docs/algorithms.md, and the results at host counts that the others do not reach.
+namespace perseus {
+namespace {
+
+struct Cost {
+  size_t bytes;     // that the busiest rank sends
+  size_t messages;  // from it
+  size_t total;     // bytes from all
+
+  bool operator==(const Cost& other) const {
+    return std::tie(bytes, messages, total) == std::tie(other.bytes, other.messages, other.total);
+  }
+};
+
+void PrintTo(const Cost& cost, std::ostream* out) {
+  *out << cost.bytes << " bytes in " << cost.messages << " messages, of " << cost.total;
+}
+
+Cost cost_of(Job& job, const std::function<void(int rank, Engine& engine)>& body) {
+  job.network().take_sent();
+  job.on_each_rank(body);
+  Cost cost = {};
+  for (const auto& [rank, sent] : job.network().take_sent()) {
+    cost = {std::max(cost.bytes, sent.bytes), std::max(cost.messages, sent.messages),
+            cost.total + sent.bytes};
+  }
+  return cost;
+}
+
+Cost cost_of_sum(Job& job, size_t bytes) {
+  return cost_of(job, [&](int rank, Engine& engine) {
+    Floats values(bytes / sizeof(float), rank);
+    EXPECT_EQ(outcome(engine, sum_of("x", values)), "done");
+    EXPECT_TRUE(values == Floats(values.size(), job.size() * (job.size() - 1) / 2));
+  });
+}
+
+Plan hosts_of(size_t hosts, int ranks_each) {
+  Plan plan{"", {}, 1};
+  for (size_t host = 0; host < hosts; ++host) {
+    plan.host_of_rank.insert(plan.host_of_rank.end(), ranks_each, static_cast<int>(host));
+  }
+  return plan;
+}
+
+std::byte* bytes_of(Floats& values) { return reinterpret_cast<std::byte*>(values.data()); }
+
+class Algorithms : public testing::TestWithParam<size_t> {
+ protected:
+  const size_t n = GetParam();
+};
+
+INSTANTIATE_TEST_SUITE_P(, Algorithms, testing::Values(3, 8, 9, 21));
+
+TEST_P(Algorithms, ASmallSumTakesFewMessagesAndALargeOneFewBytes) {
+  Job job(hosts_of(n, 1));
+  const size_t messages = std::min<size_t>(n, 8) - 1 + (n - 1) / 8;
+  EXPECT_EQ(cost_of_sum(job, 1000), (Cost{(n - 1) * 1000, messages, n * (n - 1) * 1000}));
+  const size_t slice = 32 << 10, each = 2 * (n - 1) * slice;
+  EXPECT_EQ(cost_of_sum(job, n * slice), (Cost{each, 2 * (n - 1), n * each}));
+}
+
+TEST_P(Algorithms, InTwoLevelsFewerRanksCarryAShorterSum) {
+  Job job(hosts_of(n, 2));
+  const size_t slice = 32 << 10, each = 2 * (n - 1) * slice;
+  EXPECT_EQ(cost_of_sum(job, n * slice), (Cost{each, 2 * (n - 1), n * each}));
+  EXPECT_EQ(cost_of_sum(job, 2 * n * slice), (Cost{each, 2 * (n - 1), 2 * n * each}));
+}
+
+TEST_P(Algorithms, AReduceScatterSendsEachHostOnlyItsOwnBlocks) {
+  Job job(hosts_of(n, 2));
+  constexpr size_t kCount = 1000, kBlock = kCount * sizeof(float);
+  const Cost cost = cost_of(job, [&](int rank, Engine& engine) {
+    Floats in, out(kCount);
+    for (int block = 0; block < job.size(); ++block) in.insert(in.end(), kCount, block * rank);
+    Request request = sum_of("x", in);
+    request.kind = Kind::ReduceScatter;
+    request.segments.clear();
+    for (int block = 0; block < job.size(); ++block) {
+      request.segments.push_back({bytes_of(in) + block * kBlock, nullptr, kCount});
+    }
+    request.segments[rank].out = bytes_of(out);
+    EXPECT_EQ(outcome(engine, request), "done");
+    EXPECT_TRUE(out == Floats(kCount, rank * job.size() * (job.size() - 1) / 2));
+  });
+  EXPECT_EQ(cost, (Cost{(n - 1) * kBlock, n - 1, 2 * n * (n - 1) * kBlock}));
+}
+
+// With the least buffers a piece has about 100 KB, and the longest block goes round them.
+TEST_P(Algorithms, ALongerBroadcastHasFewerChildren) {
+  Plan plan = hosts_of(n, 1);
+  plan.least_buffers = true;
+  Job job(plan);
+  for (const auto& sizes : {std::pair<size_t, size_t>{1000, std::min<size_t>(n - 1, 8)},
+                            {80'000, 2},
+                            {n * 200'000, 1}}) {
+    const size_t bytes = sizes.first;
+    Floats expected(bytes / sizeof(float));
+    for (size_t i = 0; i < expected.size(); ++i) expected[i] = i;
+    const Cost cost = cost_of(job, [&](int rank, Engine& engine) {
+      Floats values = rank == 1 ? expected : Floats(expected.size());
+      Request request;
+      request.kind = Kind::Broadcast;
+      request.root = 1;
+      request.segments = {{nullptr, bytes_of(values), bytes}};
+      EXPECT_EQ(outcome(engine, request), "done");
+      EXPECT_TRUE(values == expected);
+    });
+    EXPECT_EQ(cost.bytes, sizes.second * bytes);
+    EXPECT_EQ(cost.total, (n - 1) * bytes);
+  }
+}
+
+}  // namespace
+}  // namespace perseus
