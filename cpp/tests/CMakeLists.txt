@@ -59,3 +59,6 @@ if(NVIDIA_ROOT)
   target_link_libraries(gpu_tests harness stand_in_nccl)
   set_target_properties(gpu_tests PROPERTIES UNITY_BUILD_MODE GROUP)
 endif()
+
+add_executable(scale EXCLUDE_FROM_ALL ${root}/../benchmarks/scale.cpp)
+target_link_libraries(scale core)

@@ -49,7 +49,7 @@ class Host:
 
     @contextlib.contextmanager
     def dropping(self, *selectors):
-        """What it sends vanishes if it fits one of these selectors of tc's u32, as in "ip dst X"."""
+        """What it sends vanishes if it fits one of these selectors of tc's u32."""
         tc = f"netns exec {self.namespace} tc"
         _ip(f"{tc} qdisc add dev eth0 root handle 1: htb")
         try:

@@ -1,0 +1,138 @@
+"""A link that breaks is resumed, or ends the job with the names of both ends. None hangs."""
+
+import contextlib
+import re
+import subprocess
+import time
+
+import pytest
+import torch
+
+import perseus.torch.horovod as hvd
+from perseus.failure import FailureKind
+from support import launchers
+from support.hosts import Network
+from support.pool import Pool
+
+DEADLINE = 40
+EVERYONE = range(3)
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def network():
+    """Of its own, since the faults would strike the idle pools too."""
+    with Network("links", 3) as network:
+        yield network
+
+
+@pytest.fixture
+def start(network):
+    def start(transport, timeout):
+        launcher = launchers.mpirun_on_hosts if transport == "mpi" else launchers.by_hand_on_hosts
+        job = Pool(3, lambda command: launcher(network, EVERYONE, command))
+        cleanup.callback(job.kill)
+        job.configure(PERSEUS_TRANSPORT=transport, GLOO_TIMEOUT_SECONDS=str(timeout))
+        job.run(check_sums, 1)
+        return job
+
+    with contextlib.ExitStack() as cleanup:
+        yield start
+
+
+def check_sums(steps, count=500_000, process_set=hvd.global_process_set):
+    ranks = process_set.ranks
+    for step in range(steps):
+        base = (torch.arange(count) + step).remainder(1009).float()
+        total = hvd.allreduce(base * (hvd.rank() + 1), op=hvd.Sum, process_set=process_set)
+        assert torch.equal(total, base * (sum(ranks) + len(ranks)))
+
+
+def check_sums_until(path):
+    while not hvd.broadcast_object(path.exists()):
+        check_sums(1)
+
+
+def failure_of_sums(ranks):
+    process_set = hvd.add_process_set(ranks) if ranks else hvd.global_process_set
+    with pytest.raises(hvd.HorovodInternalError) as error:
+        check_sums(10**9, process_set=process_set) if process_set.included() else hvd.barrier()
+    return error.value.failure
+
+
+def assert_names_ranks_1_and_2(failures):
+    for failure in failures:
+        ends = re.match(r"(.*?) is cut off from (.*?):", failure.text)
+        assert ends and set(ends.groups()) == {"rank 1 on host beta", "rank 2 on host gamma"}, (
+            failure
+        )
+        assert ends[1].startswith(f"rank {failure.rank} on host {failure.host}")
+
+
+def test_resets_and_an_outage_cost_nothing_but_time(network, start, tmp_path):
+    job = start("tcp", 8)
+    job.start(EVERYONE, check_sums_until, tmp_path / "over")
+    for host in network.hosts * 3:
+        time.sleep(0.15)
+        assert host.reset_connections() > 0
+    with network.hosts[2].cut_off():
+        time.sleep(2)
+        network.hosts[2].reset_connections()  # of which the other ends hear nothing
+    (tmp_path / "over").touch()
+    job.collect(EVERYONE, DEADLINE)
+    job.run(check_sums, 2)
+    job.hang_up().succeed(DEADLINE)
+
+
+def test_a_connection_that_swallows_its_packets_is_replaced(network, start):
+    job, host = start("tcp", 20), network.hosts[1]
+    table = subprocess.check_output(host.command("ss", "-Htn", "state", "established"), text=True)
+    ends = [re.findall(r":(\d+)(?:\s|$)", line) for line in table.splitlines()]
+    with host.dropping(
+        *(f"ip sport {own} 0xffff match ip dport {far} 0xffff" for own, far in ends)
+    ):
+        job.collect(job.start(EVERYONE, check_sums, 3), DEADLINE)
+
+
+@pytest.mark.parametrize(
+    ("transport", "ranks"),
+    [
+        ("tcp", None),
+        ("gloo", [1, 2]),
+        pytest.param("mpi", None, marks=pytest.mark.oldest),
+        pytest.param("tcp", [1, 2], marks=SLOW),
+        pytest.param("gloo", None, marks=SLOW),
+        pytest.param("mpi", [1, 2], marks=SLOW),
+    ],
+)
+def test_a_cut_between_two_hosts_without_rank_0(network, start, transport, ranks):
+    job = start(transport, 3)
+    job.start(EVERYONE, failure_of_sums, ranks)
+    time.sleep(0.3)
+    with network.hosts[1].dropping(f"ip dst {network.hosts[2].address}"):
+        failures = job.collect(EVERYONE, 3 + 10)
+    assert_names_ranks_1_and_2(failures)
+    for failure in failures:
+        assert failure.kind is FailureKind.SILENT
+        assert "no progress for 3 s (GLOO_TIMEOUT_SECONDS)" in failure.text
+
+
+@pytest.mark.parametrize("transport", ["gloo", "mpi"])
+def test_a_reset_of_another_librarys_connection(network, start, transport):
+    job = start(transport, 3)
+    with network.hosts[1].slowed():
+        job.start(EVERYONE, failure_of_sums, None)
+        time.sleep(0.5)
+        assert network.hosts[1].reset_connections(f"and dst {network.hosts[2].address}") > 0
+        assert_names_ranks_1_and_2(job.collect(EVERYONE, DEADLINE))
+
+
+@pytest.mark.parametrize(
+    "transport", ["tcp", *(pytest.param(x, marks=SLOW) for x in ("gloo", "mpi"))]
+)
+def test_a_slow_link_is_no_broken_one(network, start, transport):
+    job = start(transport, 3)
+    with network.hosts[1].slowed():
+        started = time.monotonic()
+        job.run(check_sums, 1, 800_000)
+        assert time.monotonic() - started > 3
