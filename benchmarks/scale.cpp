@@ -26,6 +26,7 @@ namespace {
 constexpr int kDescriptors = 1024;
 constexpr int kWarmSteps = 2, kSteps = 3;
 constexpr size_t kBuckets = 4, kBucketBytes = 256 << 10, kVotes = 2, kVoteBytes = 2048;
+constexpr int kHostsThatRelay = 128;  // of the powers of two, at that size
 
 void require(bool condition, const char* what) {
   if (condition) return;
@@ -282,10 +283,16 @@ class Run {
            (1.0 * layout.lane_bytes / each_ + layout.transport_bytes + partial_sums);
   }
 
+  // Votes go whole. Buckets go in slices, which are relayed where hosts are many.
   void check_traffic() const {
     const double others = hosts_ - 1;
+    double digits = 0;
+    for (int number = 0; number < hosts_; ++number) {
+      for (int rest = number; rest > 0; rest /= 8) digits += rest % 8 > 0;
+    }
+    const double slices_each = others + (hosts_ >= kHostsThatRelay ? digits : others);
     const double expected =
-        kBuckets * 2 * others * kBucketBytes + kVotes * hosts_ * others * kVoteBytes;
+        kBuckets * slices_each * kBucketBytes + kVotes * hosts_ * others * kVoteBytes;
     require(step_.bytes == kSteps * expected, "the bytes are not those of the formulas");
   }
 

@@ -1,6 +1,7 @@
 #include "collectives/party.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace perseus {
 namespace {
@@ -42,7 +43,45 @@ bool Party::is_small(size_t total) const {
   return total <= std::max(kRoundTripBytes, size() * kMessageBytes);
 }
 
-// Bruck's algorithm: in each round a member passes on all that it has, and so gets kRadix times
+bool Party::prefers_relays(size_t bytes_each) const {
+  size_t rounds = 0, messages = 0;
+  for (int unit = 1; unit < size(); unit *= kRadix, ++rounds) {
+    messages += std::min(kRadix - 1, (size() - 1) / unit);
+  }
+  const size_t saved = 2 * (size() - 1 - messages) * kMessageBytes;
+  return saved > (rounds - 1) * (size() * bytes_each + 2 * kRoundTripBytes);
+}
+
+// Bruck's alltoall: in each round a block goes as far as one digit of its place says.
+void Party::relay(size_t offset, size_t bytes_each) {
+  const size_t total = size() * bytes_each, outbox = offset + total, inbox = outbox + total;
+  for (int unit = 1; unit < size(); unit *= kRadix) {
+    const auto for_each_hop = [&](auto on_block, auto on_hop) {
+      size_t end = 0;
+      for (int far = unit; far < std::min(size(), unit * kRadix); far += unit) {
+        const size_t first = end;
+        for (int place = far; place < size(); ++place) {
+          if (place / unit % kRadix != far / unit) continue;
+          on_block(buffer() + offset + member_at(place) * bytes_each, end);
+          end += bytes_each;
+        }
+        on_hop(far, first, end - first);
+      }
+    };
+    for_each_hop([&](std::byte* block,
+                     size_t at) { std::memcpy(buffer() + outbox + at, block, bytes_each); },
+                 [&](int far, size_t at, size_t bytes) {
+                   send(member_at(far), outbox + at, bytes);
+                   receive(member_at(size() - far), inbox + at, bytes);
+                 });
+    exchange();
+    for_each_hop(
+        [&](std::byte* block, size_t at) { std::memcpy(block, buffer() + inbox + at, bytes_each); },
+        [](int, size_t, size_t) {});
+  }
+}
+
+// Bruck's allgather: in each round a member passes on all that it has, and so gets kRadix times
 // as much.
 Party::Exchange Party::disseminate(const std::function<size_t(int place)>& offset_of) {
   Exchange round = {};

@@ -37,6 +37,13 @@ class Party {
 
   // Whether so many bytes from all members together cost less than the messages for them.
   bool is_small(size_t total) const;
+  // Whether relay() and disseminate() beat a message to and from each member, for a block this
+  // long.
+  bool prefers_relays(size_t bytes_each) const;
+  // An alltoall in few messages, which returns when it is done. Member i's block is the ith from
+  // `offset`, and twice as many bytes after those are overwritten. Afterwards what a member has
+  // sent this one is in the block of the member at the opposite place.
+  void relay(size_t offset, size_t bytes_each);
   // An allgather in few messages, whose last round is left under way. The blocks lie end to end in
   // the order of their members' places, and `offset_of(size())` is their end.
   Exchange disseminate(const std::function<size_t(int place)>& offset_of);

@@ -1,5 +1,6 @@
 #include "collectives/pipeline.h"
 
+#include <cstring>
 #include <stdexcept>
 
 #include "support/bell.h"
@@ -69,11 +70,11 @@ void Pipeline::end(size_t k) {
 
 void Pipeline::send_own_values(Flight& flight) {
   const size_t width = flight.codec.wire_size();
-  // Two members move the same bytes either way.
-  const size_t bytes = flight.piece.count * width, total = bytes * party_.size();
-  flight.is_whole = party_.size() == 2 || (party_.is_small(total) && total <= 2 * piece_bytes_);
+  const size_t bytes = flight.piece.count * width;
+  flight.method = method_for(flight.piece.count, width);
   flight.payload->pack(flight.piece, flight.codec.pack, party_.buffer() + flight.region);
-  if (flight.is_whole) {
+  if (flight.method == Method::Relayed) return reduce_by_relays(flight);
+  if (flight.method == Method::Whole) {
     flight.exchange = party_.disseminate([&](int place) { return flight.region + place * bytes; });
     return;
   }
@@ -85,9 +86,38 @@ void Pipeline::send_own_values(Flight& flight) {
   flight.exchange = party_.start();
 }
 
+Pipeline::Method Pipeline::method_for(size_t count, size_t width) const {
+  const size_t members = party_.size(), room = 2 * piece_bytes_;
+  if (members == 2) return Method::Whole;  // which then moves the same bytes
+  if (party_.is_small(members * count * width) && members * count * width <= room)
+    return Method::Whole;
+  const size_t each = (count + members - 1) / members * width;
+  return party_.prefers_relays(each) && 3 * members * each <= room ? Method::Relayed
+                                                                   : Method::Sliced;
+}
+
+// Leaves the result where the piece was.
+void Pipeline::reduce_by_relays(const Flight& flight) {
+  const int members = party_.size();
+  const size_t count = (flight.piece.count + members - 1) / members;
+  const size_t each = count * flight.codec.wire_size(), results = flight.region + members * each;
+  const auto block_at = [&](int place) {
+    return party_.buffer() + flight.region + party_.member_at(place) * each;
+  };
+  party_.relay(flight.region, each);
+  for (int place = 0; place < members; ++place) {
+    sources_[party_.member_at(place)] = block_at(members - place);
+  }
+  combine(flight.codec.reduce, sources_.data(), members, party_.buffer() + results, count);
+  party_.finish(party_.disseminate([&](int place) { return results + place * each; }));
+  for (int place = 0; place < members; ++place) {
+    std::memcpy(block_at(place), party_.buffer() + results + place * each, each);
+  }
+}
+
 // Unlike in a ring, a value is rounded to the wire format twice, however many members there are.
 void Pipeline::share_own_slice(Flight& flight) {
-  if (flight.is_whole) return;
+  if (flight.method != Method::Sliced) return;
   party_.finish(flight.exchange);
   const size_t width = flight.codec.wire_size();
   const Range own = part_of(flight, party_.me());
@@ -106,8 +136,9 @@ bool Pipeline::take_result(Flight& flight) {
   const Codec& codec = flight.codec;
   const std::byte* const result = party_.buffer() + flight.region;
   const bool accepted =
-      flight.is_whole ? fold(flight, {0, flight.piece.count}) || !codec.lossy
-                      : !codec.lossy || all_finite(codec.reduce.to, result, flight.piece.count);
+      flight.method == Method::Whole
+          ? fold(flight, {0, flight.piece.count}) || !codec.lossy
+          : !codec.lossy || all_finite(codec.reduce.to, result, flight.piece.count);
   if (accepted) flight.payload->unpack(flight.piece, codec.unpack, result);
   return accepted;
 }
@@ -124,12 +155,12 @@ bool Pipeline::fold(const Flight& flight, Range part) {
 // What that member reduces.
 Range Pipeline::part_of(const Flight& flight, int member) const {
   const size_t count = flight.piece.count;
-  return flight.is_whole ? Range{0, count} : slice_of(count, party_.size(), member);
+  return flight.method == Method::Whole ? Range{0, count} : slice_of(count, party_.size(), member);
 }
 
 size_t Pipeline::inbox(const Flight& flight, int member) const {
   const size_t bytes_each = part_of(flight, party_.me()).count * flight.codec.wire_size();
-  if (flight.is_whole) return flight.region + party_.place_of(member) * bytes_each;
+  if (flight.method == Method::Whole) return flight.region + party_.place_of(member) * bytes_each;
   return flight.region + piece_bytes_ + (member - (member > party_.me())) * bytes_each;
 }
 

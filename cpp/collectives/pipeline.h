@@ -38,6 +38,10 @@ class Pipeline {
   void end(size_t k);
 
  private:
+  // Every member gets all of the piece, or else each reduces a slice. Short slices are relayed, to
+  // save messages. All three sum in the order of the members, and so give the same bits.
+  enum class Method { Whole, Sliced, Relayed };
+
   // Each has a region of the transport's buffer: the piece, and then an inbox.
   struct Flight {
     size_t region = 0;
@@ -46,11 +50,13 @@ class Pipeline {
     Reduction reduction{DType::UInt8};
     Backoff::Key key = {};
     Codec codec = {};
-    bool is_whole = false;  // every member gets all of it; else each reduces a slice
+    Method method = {};
     Party::Exchange exchange = {};
   };
 
   void send_own_values(Flight& flight);
+  Method method_for(size_t count, size_t width) const;
+  void reduce_by_relays(const Flight& flight);
   void share_own_slice(Flight& flight);
   bool take_result(Flight& flight);
   bool fold(const Flight& flight, Range part);

@@ -37,7 +37,7 @@ void SocketLink::receive() {
 void StreamLink::send(const Frame& frame) {
   const auto bytes = std::make_shared<const std::string>(encode(frame));
   streams_.push(peer(), 0,
-                {{static_cast<uint32_t>(bytes->size()), 0, frame.tickets.empty(), 0},
+                {{static_cast<uint32_t>(bytes->size()), 0, frame.tickets.empty(), false, 0},
                  {bytes, reinterpret_cast<const std::byte*>(bytes->data())}});
   streams_.flush();
 }

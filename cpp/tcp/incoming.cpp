@@ -83,7 +83,7 @@ void Incoming::note_filled(size_t bytes) {
   filled_ = 0;
   ++received_;
   is_urgent_ |= header_.urgent;
-  sink_.on_frame(peer_, header_);
+  if (!header_.is_probe) sink_.on_frame(peer_, header_);
 }
 
 // If the socket is too full even for this, the next handshake tells the count.

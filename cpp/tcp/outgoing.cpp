@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kFewestTicksToConnect = 4;
 constexpr int kMostPatienceDoublings = 5;
+constexpr int kMostProbes = 8;
 
 constexpr size_t kFramesInWrite = 32;
 constexpr size_t kAcknowledgementsInRead = 64;
@@ -46,7 +47,7 @@ void Outgoing::disconnect() {
   socket_.reset();
   stage_ = Stage::kChallenge;
   heard_.clear();
-  next_ = offset_ = written_ = delivered_ = quiet_ticks_ = 0;
+  next_ = offset_ = written_ = delivered_ = quiet_ticks_ = probes_ = 0;
 }
 
 void Outgoing::fail(int error) {
@@ -65,13 +66,18 @@ void Outgoing::tick() {
   if (!socket_ || is_idle()) return;
   const uint64_t delivered = stage_ == Stage::kOpen ? written_ - bytes_queued(socket_->fd()) : 0;
   if (std::exchange(delivered_, delivered) != delivered) {
-    ++ticks_with_progress_;
+    ticks_with_progress_ += !frames_.back().header.is_probe;
     quiet_ticks_ = 0;
   }
   if (++quiet_ticks_ < ticks_to_connect_) return;
   // A kernel answers at once. The peer's thread may only be slow, and then needs longer each time.
   if (is_connected(socket_->fd())) {
     if (quiet_ticks_ < kPatience << doublings_) return;
+    if (stage_ == Stage::kOpen && delivered == written_ && ++probes_ <= kMostProbes) {
+      push({{0, 0, true, true, 0}, nullptr});
+      quiet_ticks_ = 0;
+      return flush();
+    }
     doublings_ = std::min(doublings_ + 1, kMostPatienceDoublings);
   } else {
     ticks_to_connect_ = std::min(ticks_to_connect_ + 1, kPatience);
@@ -135,7 +141,7 @@ void Outgoing::acknowledge(uint64_t count) {
   if (arrived == 0) return;
   frames_.erase(frames_.begin(), frames_.begin() + arrived);
   next_ -= std::min(next_, arrived);
-  quiet_ticks_ = doublings_ = 0;
+  quiet_ticks_ = probes_ = doublings_ = 0;
   on_change_();
 }
 

@@ -79,6 +79,7 @@ class Outgoing {
   uint64_t ticks_with_progress_ = 0;
   int quiet_ticks_ = 0;
   int ticks_to_connect_ = kPatience;  // less once the link's latency is known
+  int probes_ = 0;                    // since the last acknowledgement
   int doublings_ = 0;                 // of the patience
   bool rests_ = false;                // until the next tick
   std::string trouble_;

@@ -15,9 +15,10 @@ constexpr std::chrono::milliseconds kTick{50};
 struct FrameHeader {
   static constexpr uint32_t kMostBytes = 1 << 20;
 
-  uint32_t bytes;       // of the body, which follows
-  uint32_t tag : 31;    // this and the number mean nothing to the stream
-  uint32_t urgent : 1;  // it is acknowledged at once, and not at the next tick
+  uint32_t bytes;         // of the body, which follows
+  uint32_t tag : 30;      // this and the number mean nothing to the stream
+  uint32_t urgent : 1;    // it is acknowledged at once, and not at the next tick
+  uint32_t is_probe : 1;  // it only tries the connection, and no sink sees it
   uint64_t number;
 };
 

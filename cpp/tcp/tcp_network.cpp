@@ -81,7 +81,7 @@ class TcpNetwork::TcpTransport final : public Transport {
   Pending send(const Transfer& transfer, Flow& flow, std::shared_ptr<std::byte> place) {
     const bool borrows = transfer.bytes > kMostCopied;
     const FrameHeader header{static_cast<uint32_t>(transfer.bytes), static_cast<uint32_t>(tag_),
-                             borrows, flow.sends++};
+                             borrows, false, flow.sends++};
     const auto [stream, count] =
         network_.streams_->push(transfer.peer, network_.next_stream(transfer.peer, transfer.bytes),
                                 {header, borrows ? place : copy_of(place.get(), transfer.bytes)});
@@ -181,7 +181,8 @@ void TcpNetwork::deliver(int peer, int tag, Flow& flow, uint64_t number) {
   flow.bytes_taken += arrival.bytes;
   if (flow.bytes_taken - flow.credit_given < kCreditEvery) return;
   flow.credit_given = flow.bytes_taken;
-  streams_->push(peer, 0, {{0, static_cast<uint32_t>(tag), false, flow.credit_given}, nullptr});
+  streams_->push(peer, 0,
+                 {{0, static_cast<uint32_t>(tag), false, false, flow.credit_given}, nullptr});
 }
 
 }  // namespace perseus

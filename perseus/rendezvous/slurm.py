@@ -105,6 +105,7 @@ def _keep_store(step: _Step, listener: socket.socket, rank: int, size: int) -> s
 def _connect(step: _Step, rank: int, size: int) -> tuple[Client, bool]:
     """And whether this task keeps the store."""
     if step.may_keep_store:
+        resources.allow_more_descriptors(size)
         resources.require_descriptors(size + 2 + SPARE_DESCRIPTORS)
     started, pause, rebuffs, has_complained = time.monotonic(), 0.02, 0, False
     where = f"{' or '.join(step.addresses)}, port {step.ports[0]}"

@@ -42,6 +42,12 @@ def require_descriptors(count: int) -> None:
                 raise OSError(error.errno, text) from None
 
 
+def allow_more_descriptors(count: int) -> None:
+    """Raises the soft limit by that many, as far as the hard one lets it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft + count, hard), hard))
+
+
 def start_thread(name: str, function: Callable[[], object]) -> threading.Thread:
     """A daemon. Python would wait for ever for a thread that runs out of memory as it starts."""
     stack = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 0)

@@ -62,6 +62,31 @@ TEST_P(Algorithms, ASmallSumTakesFewMessagesAndALargeOneFewBytes) {
   EXPECT_EQ(cost_of_sum(job, n * slice), (Cost{each, 2 * (n - 1), n * each}));
 }
 
+// 70 is 106 in base 8. The count leaves the last slices short and empty, and FP16 overflows.
+TEST(ManyHosts, ShortSlicesAreRelayedAndGiveTheBitsOfASumInOrder) {
+  constexpr size_t kHosts = 70, kCount = 60 * kHosts + 3, kSlice = 61 * sizeof(float);
+  Job job(hosts_of(kHosts, 1));
+  const auto value_of = [](size_t rank, size_t i) { return 1e6f / (1 + i + 7 * rank); };
+  Floats expected(kCount);
+  for (size_t i = 0; i < kCount * kHosts; ++i)
+    expected[i % kCount] += value_of(i / kCount, i % kCount);
+  const auto cost_with = [&](Compress compress) {
+    return cost_of(job, [&](int rank, Engine& engine) {
+      Floats values;
+      while (values.size() < kCount) values.push_back(value_of(rank, values.size()));
+      Request request = sum_of("x", values);
+      request.compress = compress;
+      EXPECT_EQ(outcome(engine, request), "done");
+      EXPECT_TRUE(values == expected);
+    });
+  };
+  size_t digits = 0;  // that are not 0, of the numbers below that of the hosts
+  for (size_t i = 0; i < kHosts; ++i) digits += (i % 8 > 0) + (i / 8 % 8 > 0) + (i >= 64);
+  const size_t each = (digits + kHosts - 1) * kSlice;
+  EXPECT_EQ(cost_with(Compress::Nowhere), (Cost{each, 2 * 15, kHosts * each}));
+  EXPECT_EQ(cost_with(Compress::BetweenHosts).bytes, each / 2 + each);
+}
+
 TEST_P(Algorithms, InTwoLevelsFewerRanksCarryAShorterSum) {
   Job job(hosts_of(n, 2));
   const size_t slice = 32 << 10, each = 2 * (n - 1) * slice;
