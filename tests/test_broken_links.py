@@ -3,16 +3,21 @@
 import contextlib
 import re
 import subprocess
+import sys
 import time
+from unittest import mock
 
 import pytest
 import torch
 
 import perseus.torch.horovod as hvd
+from perseus.errors import StartError
 from perseus.failure import FailureKind
+from perseus.transport import tcp
 from support import launchers
 from support.hosts import Network
 from support.pool import Pool
+from support.processes import Processes
 
 DEADLINE = 40
 EVERYONE = range(3)
@@ -82,6 +87,39 @@ def test_resets_and_an_outage_cost_nothing_but_time(network, start, tmp_path):
     job.collect(EVERYONE, DEADLINE)
     job.run(check_sums, 2)
     job.hang_up().succeed(DEADLINE)
+
+
+def test_a_host_that_cannot_be_called_fails_the_start(network, start):
+    def restart():
+        hvd.shutdown()
+        with mock.patch.object(tcp, "_SECONDS_TO_CONNECT", 0.5), pytest.raises(StartError) as error:
+            hvd.init()
+        return str(error.value)
+
+    job, only_syn = start("tcp", 20), "u8 0x02 0xff at 33"
+    with network.hosts[0].dropping(f"ip dst {network.hosts[2].address} match {only_syn}"):
+        errors = job.collect(job.start(EVERYONE, restart), DEADLINE)
+    assert all(re.search("cannot reach rank 2 on port .* firewall", each) for each in errors)
+
+
+@SLOW
+def test_connections_are_made_through_a_queue_of_more_than_a_second(network, start):
+    fill_queue = f"""
+import itertools, socket, time
+senders = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(8)]  # each has its own buffer
+start = time.monotonic() - 1.4
+for count, sender in enumerate(itertools.cycle(senders)):
+    time.sleep(max(start + count * 1042 * 8 / 800e3 - time.monotonic(), 0))
+    sender.sendto(bytes(1000), ("{network.hosts[0].address}", 9))
+"""
+    job, host = start("tcp", 60), network.hosts[1]
+    with host.slowed("800kbit", "2kb", "5s"), contextlib.ExitStack() as cleanup:
+        cleanup.callback(Processes([host.command(sys.executable, "-c", fill_queue)]).stop)
+        time.sleep(1)
+        host.reset_connections()
+        started = time.monotonic()
+        job.collect(job.start(EVERYONE, check_sums, 1, 10), 90)
+        assert time.monotonic() - started > 3
 
 
 def test_a_connection_that_swallows_its_packets_is_replaced(network, start):

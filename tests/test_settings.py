@@ -38,6 +38,7 @@ BAD_VALUES = {
     "PERSEUS_GLOO_NETWORK_INTERFACE": [","],
     "PERSEUS_NCCL_NETWORK_INTERFACE": [","],
     "PERSEUS_NCCL_LIBRARY": ["/no/such.so", "/"],
+    "PERSEUS_TRANSPORT": ["rdma", "1"],
     "PERSEUS_GPU_TRANSPORT": ["1", "gloo"],
     "GLOO_TIMEOUT_SECONDS": ["0", "soon"],
     "PERSEUS_PERF_CHECK_N_STEPS": ["-1", "often"],

@@ -12,6 +12,15 @@ constexpr Duration kLongestBeatInterval = std::chrono::seconds(1);
 constexpr int kFewestBeatsInTimeout = 10;
 constexpr Duration kPauseForRoom = std::chrono::milliseconds(1);
 
+// The job is over by then, and a peer that hears nothing finds the link closed.
+template <typename Step>
+void if_possible(Step step) {
+  try {
+    step();
+  } catch (const std::exception&) {
+  }
+}
+
 }  // namespace
 
 Control::Control(const Topology& topology, const LinkWiring& links, Board& board, Health& health,
@@ -47,10 +56,13 @@ void Control::run() {
     health_.fail_here(error);
   }
   if (health_.failed()) {
-    for (const auto& [peer, link] : links_) link->send({Frame::kFailure, {}, health_.cause()});
+    if_possible([this] {
+      for (const auto& [peer, link] : links_) link->send({Frame::kFailure, {}, health_.cause()});
+    });
     hooks_.on_failure();
   }
-  links_.finish();
+  if_possible([this] { links_.flush(); });
+  links_.close();
 }
 
 void Control::serve() {

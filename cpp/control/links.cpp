@@ -62,8 +62,7 @@ std::vector<Link*> Links::wait(Duration limit, std::array<int, 2> events) {
   return std::exchange(stirred_, {});
 }
 
-// The streams close now, or a peer would wait for acknowledgements that nobody sends any more.
-void Links::finish() {
+void Links::flush() {
   const auto is_awaited = [](const auto& entry) {
     const Link& link = *entry.second;
     return link.has_unsent() && !link.is_gone() && !link.seems_silent();
@@ -74,7 +73,6 @@ void Links::finish() {
   for (Stopwatch waited; std::any_of(begin(), end(), is_awaited) && waited.read() < kLastFlush;) {
     wait(kWatchInterval, {-1, -1});
   }
-  streams_.reset();
 }
 
 std::byte* Links::place_for(int peer, const FrameHeader& header) {

@@ -29,8 +29,10 @@ class Links : FrameSink {
   // read; -1 stands for none.
   std::vector<Link*> wait(Duration limit, std::array<int, 2> events);
 
-  // Gives what has been sent a moment to arrive. Nothing may be called afterwards.
-  void finish();
+  // Gives what has been sent a moment to arrive.
+  void flush();
+  // Or a peer would wait for acknowledgements that nobody sends. Nothing may be called afterwards.
+  void close() { streams_.reset(); }
 
  private:
   std::byte* place_for(int peer, const FrameHeader& header) override;

@@ -43,9 +43,13 @@ void Incoming::read() {
     const ssize_t result = recvmsg(socket_->fd(), &message, MSG_DONTWAIT);
     if (error_of_read(result)) return disconnect();
     const size_t count = std::max<ssize_t>(result, 0);
-    bytes_read_ += count;
-    note_filled(std::min(count, missing));
-    if (count > missing) take(ahead, count - missing);
+    try {
+      note_filled(std::min(count, missing));
+      if (count > missing) take(ahead, count - missing);
+    } catch (const std::exception&) {
+      disconnect();  // the frame may have no place
+      throw;
+    }
     if (count < missing + sizeof ahead) break;
   }
   if (std::exchange(is_urgent_, false)) acknowledge();
@@ -79,8 +83,10 @@ void Incoming::note_filled(size_t bytes) {
     }
     body_ = sink_.place_for(peer_, header_);
   }
+  progress_ += header_.bytes > FrameHeader::kShortBytes && filled_ > most_filled_;
+  most_filled_ = std::max(most_filled_, filled_);
   if (bytes_missing() > 0) return;
-  filled_ = 0;
+  filled_ = most_filled_ = 0;
   ++received_;
   is_urgent_ |= header_.urgent;
   if (!header_.is_probe) sink_.on_frame(peer_, header_);

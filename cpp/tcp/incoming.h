@@ -21,7 +21,8 @@ class Incoming {
 
   bool has_socket() const { return socket_ != nullptr; }
   uint64_t received() const { return received_; }
-  uint64_t bytes_read() const { return bytes_read_; }
+  // Rises while a long frame gets further than it has been.
+  uint64_t progress() const { return progress_; }
 
  private:
   void take(const std::byte* data, size_t bytes);
@@ -36,11 +37,12 @@ class Incoming {
 
   FrameHeader header_ = {};
   std::byte* body_ = nullptr;
-  size_t filled_ = 0;  // of the two
+  size_t filled_ = 0;       // of the two
+  size_t most_filled_ = 0;  // over any connection
 
   uint64_t received_ = 0, acknowledged_ = 0;
   bool is_urgent_ = false;
-  uint64_t bytes_read_ = 0;
+  uint64_t progress_ = 0;
 };
 
 }  // namespace perseus

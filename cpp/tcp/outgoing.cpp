@@ -12,7 +12,9 @@
 namespace perseus {
 namespace {
 
-constexpr int kFewestTicksToConnect = 4;
+// TCP's own retries come ever more rarely, so a new connection ends an outage sooner.
+constexpr int kPatience = std::chrono::seconds(1) / kTick;
+constexpr int kShortAttempt = kPatience / 4;
 constexpr int kMostPatienceDoublings = 5;
 constexpr int kMostProbes = 8;
 
@@ -35,6 +37,7 @@ uint64_t Outgoing::push(Frame frame) {
 }
 
 void Outgoing::connect() {
+  ++attempts_;
   try {
     socket_.emplace(poller_, start_connecting(endpoint_), [this] { on_ready(); });
   } catch (const std::system_error& error) {
@@ -47,7 +50,8 @@ void Outgoing::disconnect() {
   socket_.reset();
   stage_ = Stage::kChallenge;
   heard_.clear();
-  next_ = offset_ = written_ = delivered_ = quiet_ticks_ = probes_ = 0;
+  next_ = offset_ = quiet_ticks_ = probes_ = 0;
+  written_ = delivered_ = first_byte_;
 }
 
 void Outgoing::fail(int error) {
@@ -64,26 +68,35 @@ void Outgoing::fail(int error) {
 void Outgoing::tick() {
   rests_ = false;
   if (!socket_ || is_idle()) return;
-  const uint64_t delivered = stage_ == Stage::kOpen ? written_ - bytes_queued(socket_->fd()) : 0;
-  if (std::exchange(delivered_, delivered) != delivered) {
-    ticks_with_progress_ += !frames_.back().header.is_probe;
-    quiet_ticks_ = 0;
-  }
-  if (++quiet_ticks_ < ticks_to_connect_) return;
+  const bool is_open = stage_ == Stage::kOpen;
+  const uint64_t delivered = written_ - (is_open ? bytes_queued(socket_->fd()) : 0);
+  if (std::exchange(delivered_, delivered) != delivered) quiet_ticks_ = 0;
+  progress_ +=
+      delivered > most_delivered_ && frames_.front().header.bytes > FrameHeader::kShortBytes;
+  most_delivered_ = std::max(most_delivered_, delivered);
+  if (++quiet_ticks_ < kShortAttempt) return;
+
   // A kernel answers at once. The peer's thread may only be slow, and then needs longer each time.
   if (is_connected(socket_->fd())) {
-    if (quiet_ticks_ < kPatience << doublings_) return;
-    if (stage_ == Stage::kOpen && delivered == written_ && ++probes_ <= kMostProbes) {
+    if (quiet_ticks_ < (kPatience + handshake_ticks_) << doublings_) return;
+    if (is_open && delivered == written_ && ++probes_ <= kMostProbes) {
       push({{0, 0, true, true, 0}, nullptr});
       quiet_ticks_ = 0;
       return flush();
     }
     doublings_ = std::min(doublings_ + 1, kMostPatienceDoublings);
-  } else {
-    ticks_to_connect_ = std::min(ticks_to_connect_ + 1, kPatience);
+  } else if (quiet_ticks_ < ticks_to_connect()) {
+    return;
   }
   fail(ETIMEDOUT);
   rests_ = false;
+}
+
+// Most attempts are short, so as to notice soon that the link is back. Every fourth is long, in
+// case its queues are.
+int Outgoing::ticks_to_connect() const {
+  if (attempts_ % 4 != 0) return kShortAttempt + std::min(handshake_ticks_, 4 * kPatience);
+  return attempts_ == 4 ? 2 * kPatience : 4 * kPatience;
 }
 
 void Outgoing::on_ready() {
@@ -118,8 +131,10 @@ void Outgoing::hear_welcome() {
   stage_ = Stage::kOpen;
   trouble_.clear();
   was_refused_ = false;
-  ticks_to_connect_ = std::min(kFewestTicksToConnect + std::exchange(quiet_ticks_, 0), kPatience);
+  handshake_ticks_ = std::min(std::exchange(quiet_ticks_, 0), 8 * kPatience);
+  attempts_ = 0;
   acknowledge(*received);
+  written_ = delivered_ = first_byte_;
   flush();
 }
 
@@ -139,7 +154,9 @@ void Outgoing::acknowledge(uint64_t count) {
   }
   const size_t arrived = count - std::exchange(acknowledged_, count);
   if (arrived == 0) return;
-  frames_.erase(frames_.begin(), frames_.begin() + arrived);
+  for (size_t i = 0; i < arrived; ++i, frames_.pop_front()) {
+    first_byte_ += sizeof(FrameHeader) + frames_.front().header.bytes;
+  }
   next_ -= std::min(next_, arrived);
   quiet_ticks_ = probes_ = doublings_ = 0;
   on_change_();

@@ -38,8 +38,8 @@ class Outgoing {
   bool has_socket() const { return socket_.has_value(); }
   bool is_idle() const { return frames_.empty(); }
   uint64_t acknowledged() const { return acknowledged_; }
-  // Rises while the peer's kernel takes bytes.
-  uint64_t ticks_with_progress() const { return ticks_with_progress_; }
+  // Rises while a long frame gets further than it has been.
+  uint64_t progress() const { return progress_; }
 
   // Of the last attempt to connect, unless that has succeeded.
   const std::string& trouble() const { return trouble_; }
@@ -48,9 +48,6 @@ class Outgoing {
  private:
   enum class Stage { kChallenge, kWelcome, kOpen };  // what it waits for
 
-  // TCP's own retries come ever more rarely, so a new connection ends an outage sooner.
-  static constexpr int kPatience = std::chrono::seconds(1) / kTick;
-
   bool has_unwritten() const { return next_ < frames_.size(); }
   void on_ready();
   void hear_challenge();
@@ -58,6 +55,7 @@ class Outgoing {
   void hear_acknowledgements();
   bool hear(size_t bytes);
   void acknowledge(uint64_t count);
+  int ticks_to_connect() const;
   void fail(int error);
 
   Poller& poller_;
@@ -74,14 +72,16 @@ class Outgoing {
   std::string heard_;
   size_t next_ = 0;    // the frame that is being written
   size_t offset_ = 0;  // in its header and body
-  uint64_t written_ = 0, delivered_ = 0;
+  // Places in the stream's bytes. The peer's kernel has taken what is delivered.
+  uint64_t first_byte_ = 0, written_ = 0, delivered_ = 0, most_delivered_ = 0;
 
-  uint64_t ticks_with_progress_ = 0;
+  uint64_t progress_ = 0;
   int quiet_ticks_ = 0;
-  int ticks_to_connect_ = kPatience;  // less once the link's latency is known
-  int probes_ = 0;                    // since the last acknowledgement
-  int doublings_ = 0;                 // of the patience
-  bool rests_ = false;                // until the next tick
+  int handshake_ticks_ = 0;  // of the last connection
+  int attempts_ = 0;         // to connect since then
+  int probes_ = 0;           // since the last acknowledgement, as is the next
+  int doublings_ = 0;        // of the patience
+  bool rests_ = false;       // until the next tick
   std::string trouble_;
   bool was_refused_ = false;
 };

@@ -14,6 +14,9 @@ constexpr std::chrono::milliseconds kTick{50};
 
 struct FrameHeader {
   static constexpr uint32_t kMostBytes = 1 << 20;
+  // Only a longer frame shows progress before it is whole. Short ones could else hide a dead stream
+  // for ever, by trickling on another.
+  static constexpr uint32_t kShortBytes = 32 << 10;
 
   uint32_t bytes;         // of the body, which follows
   uint32_t tag : 30;      // this and the number mean nothing to the stream

@@ -191,10 +191,8 @@ bool Streams::is_gone(int peer) const {
 
 uint64_t Streams::traffic(int peer) const {
   uint64_t total = 0;
-  any_with(incoming_, peer,
-           [&](const Incoming& each) { return total += each.bytes_read(), false; });
-  any_with(outgoing_, peer,
-           [&](const Outgoing& each) { return total += each.ticks_with_progress(), false; });
+  any_with(incoming_, peer, [&](const Incoming& each) { return total += each.progress(), false; });
+  any_with(outgoing_, peer, [&](const Outgoing& each) { return total += each.progress(), false; });
   return total;
 }
 

@@ -11,9 +11,6 @@
 namespace perseus {
 namespace {
 
-// A send of up to this size keeps a copy for a resumption, and so need not wait for the peer.
-constexpr size_t kMostCopied = 32 << 10;
-
 constexpr uint64_t kMostUncredited = 8 << 20;
 constexpr uint64_t kCreditEvery = kMostUncredited / 4;
 
@@ -79,7 +76,8 @@ class TcpNetwork::TcpTransport final : public Transport {
   };
 
   Pending send(const Transfer& transfer, Flow& flow, std::shared_ptr<std::byte> place) {
-    const bool borrows = transfer.bytes > kMostCopied;
+    // A short one keeps a copy for a resumption, and so need not wait for the peer.
+    const bool borrows = transfer.bytes > FrameHeader::kShortBytes;
     const FrameHeader header{static_cast<uint32_t>(transfer.bytes), static_cast<uint32_t>(tag_),
                              borrows, false, flow.sends++};
     const auto [stream, count] =

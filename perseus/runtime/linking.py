@@ -53,12 +53,13 @@ class Linking:
         offers = self._rendezvous.everyone(lambda: self._offer_ports(listener, invitation))
         own = offers[self._rank]
         address = next(iter(offers[self._placement.leader].values()))[0]
-        if not own:
-            return address, None
         streams = {
             int(peer): [(offers[int(peer)][str(self._rank)], source)]
             for peer, (source, _) in own.items()
         }
+        self._rendezvous.everyone(lambda: tcp.require_reachable(streams))
+        if not streams:
+            return address, None
         self._sockets += len(streams)
         most_sockets = tcp.most_control_sockets(len(streams))
         secret = b"control" + self._secret

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import resource
+import socket
 from collections.abc import Iterable, Mapping, Sequence
 
 from perseus import _core
-from perseus.transport import between_hosts
+from perseus.errors import StartError
+from perseus.transport import between_hosts, resources
 
 # A cloud limits each connection to a part of the link's rate.
 _STREAMS_FOR_INTERFACE = 2
 _SHARE_OF_DESCRIPTORS = 4  # a quarter for each direction
 _MOST_SOCKETS = 1 << 14
 _ROOM_FOR_STRANGERS = 32
+_SECONDS_TO_CONNECT = 20.0
 
 Port = tuple[str, int]
+# By peer, where each stream connects, and the address from which.
+Streams = Mapping[int, Sequence[tuple[Port, str]]]
 
 
 class Ports:
@@ -31,16 +36,26 @@ class Ports:
         return address, self._listeners[address].getsockname()[1]
 
     def wiring(
-        self,
-        rank: int,
-        secret: bytes,
-        streams: Mapping[int, Sequence[tuple[Port, str]]],
-        most_sockets: int,
+        self, rank: int, secret: bytes, streams: Streams, most_sockets: int
     ) -> _core.TcpWiring:
-        """By peer, `streams` has where each connects, and the address from which."""
         peers = {peer: [(*to, source) for to, source in each] for peer, each in streams.items()}
         listeners = [each.fileno() for each in self._listeners.values()]
         return _core.TcpWiring(rank, secret, listeners, peers, most_sockets)
+
+
+def require_reachable(streams: Streams) -> None:
+    """Or else a firewall would show only as a silence, once the job runs."""
+    for peer, [((address, port), _), *_] in streams.items():
+        try:
+            socket.create_connection((address, port), _SECONDS_TO_CONNECT).close()
+        except OSError as error:
+            if resources.is_shortage(error):
+                raise
+            raise StartError(
+                f"cannot reach rank {peer} on port {port} at {address} "
+                f"({error.strerror or 'no answer'}). The firewall must let the hosts call each "
+                "other on any port"
+            ) from None
 
 
 def most_data_sockets() -> int:

@@ -1,7 +1,9 @@
 """Ranks with the variables that srun sets."""
 
+import resource
 import socket
 import socketserver
+import sys
 import threading
 
 import pytest
@@ -12,6 +14,7 @@ from perseus.rendezvous import slurm
 from support import counting_program, launchers, warm
 from support.counting_program import lines, printed
 from support.jobs import Shape
+from support.pool import Pool
 from support.processes import Processes
 
 
@@ -31,6 +34,19 @@ def test_several_nodes_and_a_second_start(pools):
     for lanes in ("1", "2"):
         assert job.configure(PERSEUS_ALLREDUCE_STREAMS=lanes).run(add) == [(2, 3), (1, 3), (2, 3)]
     job.hang_up().succeed()
+
+
+def test_the_task_that_keeps_the_store_raises_its_limit_by_a_descriptor_for_each(pools):
+    def soft_limit():
+        return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+    start = ["sh", "-c", 'ulimit -Sn 500; exec "$@"', "sh", sys.executable]
+    shape = Shape(launchers.srun_on_hosts, (0, 1))
+    job = Pool(2, lambda command: pools.launch(shape, [*start, *command[1:]]))
+    try:
+        assert job.configure().run(soft_limit) == [502, 500]
+    finally:
+        job.kill()
 
 
 @pytest.mark.parametrize("master", ["", "10.77.0.1", "10.77.0.2", "localhost"])

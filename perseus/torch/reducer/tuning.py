@@ -28,6 +28,7 @@ _HOPELESS = 1.5  # times the default's time
 _MARGINS = {"size_factor": 0.03, "lanes": 0.03, "is_flat": 0.1}
 # Flat saves latency at the cost of bytes, so it is not tried where this many move this slowly.
 _MANY_BYTES, _SLOW_BYTES_PER_SECOND = 1 << 20, 250e6
+_MOST_RANKS_IN_FLAT = 128  # each of which would connect to all others
 
 _DEFAULT = Choice()
 _MINIMUM = ReduceOptions(ReduceOp.MIN)
@@ -65,7 +66,8 @@ class Tuner:
             most = min(self._lanes, len(layout.grouping(_DEFAULT)))
             fewer = sorted({1, self._lanes // 2} & set(range(1, most)))
             found.update({Choice(lanes=lanes): "lanes" for lanes in fewer})
-        if "mode" not in settings.given and self._has_two_levels():
+        is_small = self._context.comm.size <= _MOST_RANKS_IN_FLAT
+        if "mode" not in settings.given and is_small and self._has_two_levels():
             found[Choice(is_flat=True)] = "is_flat"
         return found
 
