@@ -26,7 +26,7 @@ namespace {
 constexpr int kDescriptors = 1024;
 constexpr int kWarmSteps = 2, kSteps = 3;
 constexpr size_t kBuckets = 4, kBucketBytes = 256 << 10, kVotes = 2, kVoteBytes = 2048;
-constexpr int kHostsThatRelay = 128;  // of the powers of two, at that size
+constexpr int kHostsThatRelay = 64;  // of the powers of two, at that size
 
 void require(bool condition, const char* what) {
   if (condition) return;

@@ -32,17 +32,6 @@ bool any_with(const Map& streams, int peer, Visit visit) {
                      [&](const auto& entry) { return std::invoke(visit, entry.second); });
 }
 
-// Those that have a socket, the least recently used first.
-template <typename Map>
-auto by_last_use(Map& streams) {
-  std::vector<typename Map::mapped_type*> found;
-  for (auto& [key, stream] : streams) {
-    if (stream.has_socket()) found.push_back(&stream);
-  }
-  std::sort(found.begin(), found.end(), [](auto* a, auto* b) { return a->last_use < b->last_use; });
-  return found;
-}
-
 }  // namespace
 
 Streams::Streams(TcpWiring wiring, FrameSink& sink)
@@ -64,9 +53,8 @@ std::pair<const Outgoing*, uint64_t> Streams::push(int peer, int index, Outgoing
   if (found == outgoing_.end()) {
     const Key key{peer, index};
     const auto on_change = [this, key] {
-      const bool is_broken = !outgoing_.at(key).has_socket();
-      may_connect_ |= is_crowded_ || is_broken;
-      if (is_broken) sink_.on_break(key.first);
+      review(outgoing_.at(key));
+      if (!outgoing_.at(key).has_socket()) sink_.on_break(key.first);
     };
     found =
         outgoing_
@@ -74,42 +62,44 @@ std::pair<const Outgoing*, uint64_t> Streams::push(int peer, int index, Outgoing
                          wiring_.peers.at(peer).at(index), on_change)
             .first;
   }
-  auto& stream = found->second;
-  stream.last_use = ++uses_;
-  frame.header.urgent |= is_crowded_;  // so that its socket is soon free for another stream
+  Outgoing& stream = found->second;
+  // Where sockets are short, an acknowledgement frees one for another stream.
+  frame.header.urgent |= connected_.size() + waiting_.size() >= wiring_.most_sockets;
+  const uint64_t count = stream.push(std::move(frame));
   if (unflushed_.empty() || unflushed_.back() != &stream) unflushed_.push_back(&stream);
-  may_connect_ |= !stream.has_socket();
+  stream.has_socket() ? connected_.touch(stream) : review(stream);
   keep_ticking();
-  return {&stream, stream.push(std::move(frame))};
+  return {&stream, count};
 }
 
 void Streams::flush() {
   for (Outgoing* stream : unflushed_) stream->flush();
   unflushed_.clear();
-  if (std::exchange(may_connect_, false)) connect_waiting();
+  connect_waiting();
+}
+
+void Streams::review(Incoming& stream) {
+  stream.has_socket() ? accepted_.add(stream) : accepted_.remove(stream);
+}
+
+void Streams::review(Outgoing& stream) {
+  stream.has_socket() ? connected_.add(stream) : connected_.remove(stream);
+  stream.wants_to_connect() ? waiting_.add(stream) : waiting_.remove(stream);
 }
 
 void Streams::connect_waiting() {
-  std::vector<Used<Outgoing>*> waiting;
-  for (auto& [key, stream] : outgoing_) {
-    if (stream.wants_to_connect()) waiting.push_back(&stream);
-  }
-  if (waiting.empty()) return;
-  std::sort(waiting.begin(), waiting.end(),
-            [](auto* a, auto* b) { return a->last_use < b->last_use; });
-  const auto connected = by_last_use(outgoing_);
-  size_t sockets = connected.size();
-  auto victim = connected.begin();
-  is_crowded_ = sockets + waiting.size() > wiring_.most_sockets;
-  for (Outgoing* stream : waiting) {
-    if (sockets >= wiring_.most_sockets) {
-      victim = std::find_if(victim, connected.end(), std::mem_fn(&Outgoing::is_idle));
-      if (victim == connected.end()) return;
-      (*victim++)->disconnect();
-      --sockets;
+  while (waiting_.size() > 0) {
+    if (connected_.size() >= wiring_.most_sockets) {
+      const auto idle =
+          std::find_if(connected_.begin(), connected_.end(), std::mem_fn(&Outgoing::is_idle));
+      if (idle == connected_.end()) return;
+      Outgoing& victim = **idle;
+      victim.disconnect();
+      review(victim);
     }
-    stream->connect();
-    ++sockets;
+    Outgoing& next = **waiting_.begin();
+    next.connect();
+    review(next);
   }
 }
 
@@ -133,12 +123,12 @@ void Streams::accept_from(Poller::Entry& listener) {
 
 // Callers get half of the room at least, and strangers among them cannot take more from streams.
 void Streams::make_room_for_caller() {
-  if (incoming_.size() + callers_.size() < wiring_.most_sockets) return;
-  const auto connected = by_last_use(incoming_);
-  if (connected.size() + callers_.size() < wiring_.most_sockets) return;
-  if (connected.size() <= callers_.size()) return callers_.pop_front();
-  connected.front()->acknowledge();
-  connected.front()->disconnect();
+  if (accepted_.size() + callers_.size() < wiring_.most_sockets) return;
+  if (accepted_.size() <= callers_.size()) return callers_.pop_front();
+  Incoming& victim = **accepted_.begin();
+  victim.acknowledge();
+  victim.disconnect();
+  review(victim);
 }
 
 void Streams::hear(std::list<Caller>::iterator place) {
@@ -151,13 +141,15 @@ void Streams::hear(std::list<Caller>::iterator place) {
   auto& stream =
       incoming_.try_emplace({claim->from, claim->index}, claim->from, sink_).first->second;
   if (!send_whole(caller.socket->fd(), caller.handshake.welcome(stream.received()))) return;
-  stream.last_use = ++uses_;
   caller.socket->hand_to([this, &stream] {
-    stream.last_use = ++uses_;
+    accepted_.touch(stream);
     keep_ticking();
     stream.read();
+    if (!stream.has_socket()) review(stream);
   });
   stream.resume_on(std::move(caller.socket));
+  accepted_.add(stream);
+  accepted_.touch(stream);
 }
 
 void Streams::keep_ticking() {
@@ -170,12 +162,15 @@ void Streams::tick() {
   for (Poller::Entry& listener : listeners_) listener.listen_for(EPOLLIN);
   for (Caller& caller : callers_) ++caller.ticks;
   while (!callers_.empty() && callers_.front().ticks > kTicksForCaller) callers_.pop_front();
-  for (auto& [key, stream] : incoming_) stream.acknowledge();
+  for (auto& [key, stream] : incoming_) {
+    stream.acknowledge();
+    review(stream);
+  }
   is_ticking_ = !callers_.empty();
   for (auto& [key, stream] : outgoing_) {
     stream.tick();
     is_ticking_ |= !stream.is_idle();
-    may_connect_ |= stream.wants_to_connect();
+    review(stream);
   }
   if (!is_ticking_) repeat_every(timer_.fd(), {});
 }

@@ -6,6 +6,7 @@
 
 #include "tcp/incoming.h"
 #include "tcp/outgoing.h"
+#include "tcp/recency.h"
 
 namespace perseus {
 
@@ -57,6 +58,8 @@ class Streams {
   void accept_from(Poller::Entry& listener);
   void hear(std::list<Caller>::iterator caller);
   void make_room_for_caller();
+  void review(Incoming& stream);
+  void review(Outgoing& stream);
   void connect_waiting();
   void keep_ticking();
   void tick();
@@ -66,22 +69,17 @@ class Streams {
   Poller poller_;
   Poller::Entry timer_;
   bool is_ticking_ = false;
-  uint64_t uses_ = 0;
 
   std::list<Poller::Entry> listeners_;
   std::string trouble_with_callers_;
   std::list<Caller> callers_;
 
-  template <typename Stream>
-  struct Used : Stream {
-    using Stream::Stream;
-    uint64_t last_use = 0;
-  };
-  std::map<Key, Used<Incoming>> incoming_;
-  std::map<Key, Used<Outgoing>> outgoing_;
+  std::map<Key, Incoming> incoming_;
+  std::map<Key, Outgoing> outgoing_;
+  Recency<Incoming> accepted_;   // those that have a socket
+  Recency<Outgoing> connected_;  // the same
+  Recency<Outgoing> waiting_;    // for one
   std::vector<Outgoing*> unflushed_;
-  bool may_connect_ = false;  // or else no stream is waiting to, or none has become idle
-  bool is_crowded_ = false;
 };
 
 }  // namespace perseus
