@@ -37,7 +37,7 @@ def allreduce(side: Side, size: str) -> Call:
 
 
 def step(side: Side, name: str) -> Call:
-    return Training(side, name).ready(None if type(side) is Alone else EXACT)
+    return Training(side, name).ready(None if isinstance(side, Alone) else EXACT)
 
 
 def tensors(side: Any, count: str) -> Call:

@@ -1,9 +1,11 @@
-"""Which side runs which work at which size, and the goals that the results are held against."""
+"""Which side runs which work at which size."""
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
+
+from stacks import INTEL_MPI, MPICH, OPEN_MPI, Stack
 
 # A result's key: the number of ranks, the work and the side.
 Key = tuple[int, str, str]
@@ -17,28 +19,17 @@ MEMORY, IDLE, GROWTH = "memory wide", "idle", "growth 100000"
 # Beyond this many ranks, the large workloads do not fit in an ordinary machine's memory.
 MOST_RANKS_FOR_LARGE_WORK = 8
 
-
-@dataclasses.dataclass(frozen=True)
-class Goal:
-    """Perseus is to be `ratio` times as fast as the best of `peers`."""
-
-    peers: tuple[str, ...]
-    ratio: float
+PEERS = ("Horovod", "DDP", "MPICH", "Open MPI", "Intel MPI", "DeepSpeed")
+LIMIT = "barrier"
+# Those that a machine may lack. They spin, so they are measured with a core for each rank only.
+OPTIONAL_PEERS = {"Open MPI": OPEN_MPI, "DeepSpeed": OPEN_MPI, "Intel MPI": INTEL_MPI}
 
 
-_GOALS_AT_TWO_RANKS = {
-    "allreduce 4 B": Goal(("Horovod",), 30),
-    "allreduce 64 KiB": Goal(("Horovod",), 30),
-    "allreduce 1 MiB": Goal(("MPI",), 1.2),
-    "allreduce 64 MiB": Goal(("MPI",), 1.2),
-    "step wide": Goal(("Horovod", "DDP"), 1.5),
-    "step deep": Goal(("Horovod", "DDP"), 1.25),
-    "step transformer": Goal(("Horovod", "DDP"), 1.25),
-}
-
-
-def goal(ranks: int, work: str) -> Goal:
-    return _GOALS_AT_TWO_RANKS[work] if ranks == 2 else Goal(("Horovod", "DDP"), 1)
+class Launch(NamedTuple):
+    round: int
+    stack: Stack
+    sides: tuple[str, ...]
+    works: tuple[str, ...]
 
 
 def timed_works(ranks: int) -> tuple[str, ...]:
@@ -47,14 +38,17 @@ def timed_works(ranks: int) -> tuple[str, ...]:
     return (*SMALL_MESSAGES, "step slim", "step deep")
 
 
-def launches(ranks: int, rounds: int) -> Iterator[tuple[int, str, tuple[str, ...]]]:
-    """The round, the sides and the works of each mpirun."""
+def launches(ranks: int, rounds: int) -> Iterator[Launch]:
+    works = timed_works(ranks)
     for number in range(rounds if ranks == 2 else 1):
-        yield number, "Perseus,DDP,MPI,alone", timed_works(ranks)
+        yield Launch(number, MPICH, ("Perseus", "DDP", "MPICH", LIMIT), works)
         # Its background thread keeps a core busy, which would slow the others down.
-        yield number, "Horovod", timed_works(ranks)
+        yield Launch(number, MPICH, ("Horovod",), works)
+        if ranks == 2:
+            yield Launch(number, OPEN_MPI, ("Perseus", "Open MPI", "DeepSpeed"), MESSAGES)
+            yield Launch(number, INTEL_MPI, ("Perseus", "Intel MPI"), MESSAGES)
     if ranks == 2:
-        yield 0, "alone", (MEMORY,)
-        yield 0, "DDP", (MEMORY, IDLE)
-        yield 0, "Horovod", (MEMORY, IDLE, *TENSORS)
-        yield 0, "Perseus", (MEMORY, IDLE, *TENSORS, GROWTH)
+        yield Launch(0, MPICH, (LIMIT,), (MEMORY,))
+        yield Launch(0, MPICH, ("DDP",), (MEMORY, IDLE))
+        yield Launch(0, MPICH, ("Horovod",), (MEMORY, IDLE, *TENSORS))
+        yield Launch(0, MPICH, ("Perseus",), (MEMORY, IDLE, *TENSORS, GROWTH))

@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import itertools
 import os
+import secrets
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,6 +16,8 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from timing import CROWDED, largest
 
 _meetings = itertools.count()
 
@@ -34,17 +38,52 @@ class Side:
 
 
 class Alone(Side):
-    """No communication: the limit for a training step."""
+    """No communication."""
 
     cannot = ("allreduce",)
+
+
+class Barrier(Alone):
+    """The ranks wait for each other before the update, as they must: the limit for a step."""
+
+    def distribute(self, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
+        def wait(*_: object) -> None:
+            largest(0) if CROWDED else MPI.COMM_WORLD.Barrier()
+
+        optimizer.register_step_pre_hook(wait)
+        return model, optimizer
 
 
 class RawMpi(Side):
     cannot = ("step",)
 
+    def __init__(self, vendor: str) -> None:
+        if (loaded := MPI.get_vendor()[0]) != vendor:
+            raise RuntimeError(f"mpi4py has loaded {loaded}, not {vendor}")
+
     def summer(self, tensor: torch.Tensor) -> Callable[[], object]:
         array = tensor.numpy()
         return lambda: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+
+
+class DeepSpeed(Side):
+    """The operator behind its `inference_all_reduce`, with none of its Python around it."""
+
+    cannot = ("step",)
+
+    def __init__(self) -> None:
+        builders = importlib.import_module("deepspeed.ops.op_builder.cpu")
+        library, world = builders.ShareMemCommBuilder().load(verbose=False), MPI.COMM_WORLD
+        name = world.bcast(secrets.token_hex(8))
+        with mock.patch.dict(os.environ, LOCAL_SIZE=str(world.size), MASTER_PORT=name):
+            library.initialize(world.size, world.rank)
+        world.Barrier()
+        for file in Path("/dev/shm").glob(f"deepspeed_*_{name}_{world.rank}"):
+            file.unlink()  # which it never does
+
+    def summer(self, tensor: torch.Tensor) -> Callable[[], object]:
+        operator = torch.ops.deepspeed.inference_all_reduce_.default
+        return lambda: operator(tensor)
 
 
 class HorovodApi(Side):
@@ -111,6 +150,9 @@ SIDES: dict[str, Callable[[], Side]] = {
     "Perseus": Perseus,
     "Horovod": lambda: HorovodApi("horovod.torch"),
     "DDP": Ddp,
-    "MPI": RawMpi,
-    "alone": Alone,
+    "MPICH": lambda: RawMpi("MPICH"),
+    "Open MPI": lambda: RawMpi("Open MPI"),
+    "Intel MPI": lambda: RawMpi("Intel MPI"),
+    "DeepSpeed": DeepSpeed,
+    "barrier": Barrier,
 }

@@ -70,6 +70,24 @@ make_horovod_environment() {
         mpi4py pip >/dev/null
 }
 
+# fetch_peer NAME --prefix|--target PACKAGE...: into .envs/NAME, for the python on PATH.
+fetch_peer() {
+    local folder=.envs/$1
+    [ ! -e "$folder/installed" ] || return 0
+    say "fetching $3 into $folder"
+    rm -rf "$folder"
+    python -m pip install --quiet --ignore-installed "$2" "$folder" "${@:3}" &&
+        touch "$folder/installed"
+}
+
+# Peers of the benchmark, which leaves out any that does not install. They use .venv's torch.
+fetch_peers() {
+    fetch_peer intel-mpi --prefix impi_rt --no-deps || true
+    DS_ACCELERATOR=cpu fetch_peer deepspeed --target deepspeed --no-deps || true
+    fetch_peer deepspeed-needs --target einops hjson msgpack ninja packaging psutil py-cpuinfo \
+        pydantic tqdm || true
+}
+
 # NVIDIA's headers and tools, for the tests and the kernels. They need no GPU.
 NVIDIA_ROOT=$PWD/.envs/nvidia/nvidia
 
