@@ -5,7 +5,8 @@ namespace {
 
 // Up to this many bytes from all ranks together, reading them all beats a second wait.
 constexpr size_t kSmallMessage = 64 << 10;
-constexpr size_t kBlockInL1 = 8 << 10;
+// From here on a payload is in no cache, and the time goes to memory, not between the cores.
+constexpr size_t kLargeMessage = 8 << 20;
 
 }  // namespace
 
@@ -14,14 +15,19 @@ HostGroup::HostGroup(SharedSlots slots) : slots_(slots), sources_(slots.ranks())
 void HostGroup::allreduce(const Payload& payload, const Reduction& reduction) {
   const size_t step = slots_.slot_bytes() / size_of(reduction.type);
   const int ranks = slots_.ranks();
-  const bool small = payload.count() * size_of(reduction.type) * ranks <= kSmallMessage;
+  const size_t bytes = payload.count() * size_of(reduction.type);
+  const bool small = bytes * ranks <= kSmallMessage;
+  const bool large = bytes >= kLargeMessage;
   const bool direct = !small && payload.can_stand_in_for_packed(Codec::exact(reduction).pack);
+  // Two ranks swap as many bytes either way, and whole chunks are longer runs of memory.
+  const bool whole = small || (large && ranks == 2);
+  bypasses_caches_ = large;
   for (size_t first = 0; first < payload.count(); first += step) {
     const Range chunk = payload.window(first, step);
     backoff_.reduce(reduction, first, [&](const Codec& codec) {
       if (codec.lossy) return reduce_in_slices(payload, chunk, codec);
-      if (small) {
-        reduce_whole(payload, chunk, codec);
+      if (whole) {
+        reduce_whole(payload, chunk, codec, direct);
       } else if (direct) {
         reduce_directly(payload, chunk, codec);
       } else {
@@ -32,11 +38,17 @@ void HostGroup::allreduce(const Payload& payload, const Reduction& reduction) {
   }
 }
 
-// Every rank reduces everything, after one wait.
-void HostGroup::reduce_whole(const Payload& payload, Range chunk, const Codec& codec) {
-  payload.pack(chunk, codec.pack, slots_.outgoing(slots_.rank()));
+// Every rank reduces everything, after one wait. Each time that a set of slots is used, the ranks
+// move on by one slot, and so write to cache lines which they have read last.
+void HostGroup::reduce_whole(const Payload& payload, Range chunk, const Codec& codec, bool direct) {
+  const int me = slots_.rank();
+  const int ranks = slots_.ranks();
+  const int shift = static_cast<int>(slots_.flips() / 2 % ranks);
+  payload.pack(chunk, codec.pack, slots_.outgoing((me + shift) % ranks));
   slots_.flip();
-  payload.unpack(chunk, codec.reduce, incoming_at(0), slots_.ranks(), -1);
+  for (int rank = 0; rank < ranks; ++rank) sources_[rank] = slots_.incoming((rank + shift) % ranks);
+  payload.unpack(chunk, codec.reduce, sources_.data(), ranks, direct ? me : -1,
+                 {nullptr, bypasses_caches_});
 }
 
 // Each rank reduces a slice and publishes the result, which all ranks then collect.
@@ -65,11 +77,8 @@ void HostGroup::reduce_directly(const Payload& payload, Range chunk, const Codec
   payload.pack({chunk.first + end, chunk.count - end}, codec.pack,
                slots_.outgoing(me) + end * width);
   slots_.flip();
-  for (size_t at = own.first; at < end; at += kBlockInL1 / width) {
-    const Range block{chunk.first + at, std::min(kBlockInL1 / width, end - at)};
-    payload.unpack(block, codec.reduce, incoming_at(at * width), ranks, me);
-    payload.read(block, results_of(me) + at * width, width);
-  }
+  payload.unpack({chunk.first + own.first, own.count}, codec.reduce, incoming_at(own.first * width),
+                 ranks, me, {results_of(me) + own.first * width, bypasses_caches_});
   slots_.meet();
   for (int owner = 0; owner < ranks; ++owner) {
     if (owner != me) collect(payload, chunk, codec, owner);
@@ -78,8 +87,9 @@ void HostGroup::reduce_directly(const Payload& payload, Range chunk, const Codec
 
 void HostGroup::collect(const Payload& payload, Range chunk, const Codec& codec, int owner) {
   const Range slice = slice_of(chunk.count, slots_.ranks(), owner);
-  payload.unpack({chunk.first + slice.first, slice.count}, codec.unpack,
-                 results_of(owner) + slice.first * codec.wire_size());
+  const std::byte* results = results_of(owner) + slice.first * codec.wire_size();
+  payload.unpack({chunk.first + slice.first, slice.count}, codec.unpack, &results, 1, -1,
+                 {nullptr, bypasses_caches_});
 }
 
 // Over a neighbour's contribution: those cache lines have just moved to the owner's core, and the

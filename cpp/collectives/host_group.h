@@ -32,7 +32,7 @@ class HostGroup final : public Cells {
     return slots_.incoming(rank) + own_index() * cell_bytes();
   }
 
-  void reduce_whole(const Payload& payload, Range chunk, const Codec& codec);
+  void reduce_whole(const Payload& payload, Range chunk, const Codec& codec, bool direct);
   bool reduce_in_slices(const Payload& payload, Range chunk, const Codec& codec);
   void reduce_directly(const Payload& payload, Range chunk, const Codec& codec);
   void collect(const Payload& payload, Range chunk, const Codec& codec, int owner);
@@ -41,6 +41,7 @@ class HostGroup final : public Cells {
 
   SharedSlots slots_;
   Backoff backoff_;
+  bool bypasses_caches_ = false;  // the allreduce that is running
   std::vector<const std::byte*> sources_;
 };
 

@@ -72,24 +72,26 @@ bool Payload::outputs_overlap(size_t width) const {
 }
 
 void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,
-                     int own) const {
+                     int own, Stores stores) const {
   const bool just_copy = buffer_count == 1 && is_copy(recipe) && !check_finite_;
   for_each(range, [&](Segment& segment, size_t first, size_t count) {
     std::byte* const out = segment.out + first * size_of(recipe.to);
     if (own >= 0) buffers[own] = segment.in + first * size_of(recipe.from);
-    if (just_copy) {
+    const Stores these{stores.copy, stores.bypass_caches && segment.in != segment.out};
+    if (just_copy && !these.copy && !(these.bypass_caches && recipe.to == DType::Float32)) {
       std::memmove(out, buffers[0], count * size_of(recipe.to));
-    } else if (!combine(recipe, buffers, buffer_count, out, count) && check_finite_) {
+    } else if (!combine(recipe, buffers, buffer_count, out, count, these) && check_finite_) {
       segment.out_is_finite = false;
     }
+    if (stores.copy) stores.copy += count * size_of(recipe.to);
     for (int i = 0; i < buffer_count; ++i) buffers[i] += count * size_of(recipe.from);
   });
 }
 
-void Payload::read(Range range, std::byte* buffer, size_t width) const {
+void Payload::read(Range range, std::byte* buffer) const {
   for_each(range, [&](Segment& segment, size_t first, size_t count) {
-    std::memcpy(buffer, segment.out + first * width, count * width);
-    buffer += count * width;
+    std::memcpy(buffer, segment.out + first, count);
+    buffer += count;
   });
 }
 

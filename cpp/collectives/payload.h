@@ -59,16 +59,16 @@ class Payload {
   // Whether the inputs are what pack() would give, and stay so while other outputs are written.
   bool can_stand_in_for_packed(const Recipe& recipe) const;
   // Combines buffers, which each hold `range`, into the outputs. Moves `buffers` along.
-  // The inputs stand in for the buffer with the index `own`, unless that is negative.
+  // The inputs stand in for the buffer with the index `own`, unless that is negative. A segment
+  // that is reduced in place is in the caches already, and does not bypass them.
   void unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,
-              int own) const;
+              int own, Stores stores = {}) const;
   void unpack(Range range, const Recipe& recipe, const std::byte* buffer) const {
     unpack(range, recipe, &buffer, 1, -1);
   }
 
-  // Copies out the outputs, whose elements have `width` bytes.
-  void read(Range range, std::byte* buffer, size_t width = 1) const;
   // For payloads of plain bytes, which live in the outputs alone.
+  void read(Range range, std::byte* buffer) const;
   void write(Range range, const std::byte* buffer) const;
 
   // What is left of the payload from `first` on, up to `limit` elements.

@@ -1,6 +1,8 @@
 #include "kernels/combine.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <cstring>
 
 #include "kernels/variants.h"
 
@@ -9,17 +11,34 @@ namespace {
 
 const VectorKernel* const kVectorKernel = find_vector_kernel();
 
+constexpr size_t kLine = 64;
+constexpr size_t kFewestBypassing = 1024;  // elements, since it ends with a fence
+
 }  // namespace
 
 bool combine(const Recipe& recipe, const std::byte* const* sources, int source_count,
-             std::byte* out, size_t count) {
-  size_t done = 0;
-  bool finite = true;
-  if (kVectorKernel && computes_in_float32(recipe.from) && recipe.op == ReduceOp::Sum) {
-    done = count - count % VectorKernel::kBlock;
-    if (done > 0) finite = kVectorKernel->sum(recipe, sources, source_count, out, done);
-  }
-  if (done < count) finite &= combine_portable(recipe, sources, source_count, out, done, count);
+             std::byte* out, size_t count, Stores stores) {
+  const auto portably = [&](size_t first, size_t end) {
+    if (first == end) return true;
+    const bool finite = combine_portable(recipe, sources, source_count, out, first, end);
+    const size_t width = size_of(recipe.to);
+    if (stores.copy) {
+      std::memcpy(stores.copy + first * width, out + first * width, (end - first) * width);
+    }
+    return finite;
+  };
+  const bool has_kernel =
+      kVectorKernel && computes_in_float32(recipe.from) && recipe.op == ReduceOp::Sum;
+  if (!has_kernel || count < VectorKernel::kBlock) return portably(0, count);
+
+  const size_t until_line = -reinterpret_cast<uintptr_t>(out) % kLine;
+  stores.bypass_caches &=
+      recipe.to == DType::Float32 && count >= kFewestBypassing && until_line % sizeof(float) == 0;
+  const size_t first = stores.bypass_caches ? until_line / sizeof(float) : 0;
+  const size_t end = count - (count - first) % VectorKernel::kBlock;
+  bool finite = portably(0, first);
+  finite &= kVectorKernel->sum(recipe, sources, source_count, out, first, end, stores);
+  finite &= portably(end, count);
   return finite;
 }
 

@@ -23,13 +23,20 @@ struct Recipe {
   ReduceOp op = ReduceOp::Sum;
 };
 
+// How results are stored. It has no effect on their bits.
+struct Stores {
+  std::byte* copy = nullptr;  // gets them too, and may be one of the sources as `out` may
+  // For much memory that is in no cache and will not be read soon: this saves reading it first.
+  bool bypass_caches = false;
+};
+
 // The one host kernel. In a single pass it folds the sources in their order, scales, casts and
 // stores; with one source it packs or unpacks. 16-bit floats are computed in FP32. Integers are
 // scaled without overflow, truncate toward zero, and wrap when stored. Min and Max keep a NaN.
 // `out` may be one of the sources if the two types have one size.
 // Returns whether every stored value is finite.
 bool combine(const Recipe& recipe, const std::byte* const* sources, int source_count,
-             std::byte* out, size_t count);
+             std::byte* out, size_t count, Stores stores = {});
 
 inline bool convert(const Recipe& recipe, const std::byte* in, std::byte* out, size_t count) {
   return combine(recipe, &in, 1, out, count);

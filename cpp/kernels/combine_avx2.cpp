@@ -4,6 +4,9 @@
 
 #include <immintrin.h>
 
+#include <algorithm>
+#include <type_traits>
+
 #include "kernels/float16.h"
 
 // Only these functions are compiled for AVX2, so the module loads on any x86-64 processor.
@@ -60,16 +63,21 @@ struct BF16 {
   }
 };
 
-template <typename From, typename To>
-AVX2 bool sum(Scale scale, const std::byte* const* sources, int source_count, std::byte* out,
-              size_t count) {
+// kSources is their number if that is known, or else 0.
+template <typename From, typename To, int kSources = 0>
+AVX2 bool sum(Scale scale, const std::byte* const* given, int source_count, std::byte* out,
+              size_t first, size_t end, Stores stores) {
+  const std::byte* known[kSources + 1];  // which the stores cannot alias
+  std::copy_n(given, kSources, known);
+  const std::byte* const* const sources = kSources ? known : given;
+  if (kSources) source_count = kSources;
   const bool multiplies = scale.factor != 1;
   const bool divides = scale.divisor != 1;
   const __m256 factor = _mm256_set1_ps(static_cast<float>(scale.factor));
   const __m256 divisor = _mm256_set1_ps(static_cast<float>(scale.divisor));
   const __m256i magnitude = _mm256_set1_epi32(0x7fffffff);
   __m256i largest = _mm256_setzero_si256();  // as integers, NaNs are larger than infinity
-  for (size_t at = 0; at < count; at += VectorKernel::kBlock) {
+  for (size_t at = first; at < end; at += VectorKernel::kBlock) {
     __m256 total[kVectors];
     for (size_t v = 0; v < kVectors; ++v) {
       total[v] = From::load(sources[0] + (at + v * kWidth) * From::kSize);
@@ -85,20 +93,32 @@ AVX2 bool sum(Scale scale, const std::byte* const* sources, int source_count, st
       if (divides) total[v] = _mm256_div_ps(total[v], divisor);
       largest =
           _mm256_max_epi32(largest, _mm256_and_si256(_mm256_castps_si256(total[v]), magnitude));
-      To::store(out + (at + v * kWidth) * To::kSize, total[v]);
+    }
+    for (size_t v = 0; v < kVectors; ++v) {
+      std::byte* const to = out + (at + v * kWidth) * To::kSize;
+      if (std::is_same_v<To, F32> && stores.bypass_caches) {
+        _mm256_stream_ps(reinterpret_cast<float*>(to), total[v]);
+      } else {
+        To::store(to, total[v]);
+      }
+    }
+    for (size_t v = 0; stores.copy && v < kVectors; ++v) {
+      To::store(stores.copy + (at + v * kWidth) * To::kSize, total[v]);
     }
   }
+  if (stores.bypass_caches) _mm_sfence();
   return !_mm256_movemask_epi8(_mm256_cmpgt_epi32(largest, _mm256_set1_epi32(To::kOverflow - 1)));
 }
 
 bool sum_any(const Recipe& recipe, const std::byte* const* sources, int source_count,
-             std::byte* out, size_t count) {
+             std::byte* out, size_t first, size_t end, Stores stores) {
   using Sum = decltype(&sum<F32, F32>);
   static constexpr Sum kByTypes[3][3] = {{sum<F16, F16>, sum<F16, BF16>, sum<F16, F32>},
                                          {sum<BF16, F16>, sum<BF16, BF16>, sum<BF16, F32>},
                                          {sum<F32, F16>, sum<F32, BF16>, sum<F32, F32>}};
-  const Sum kernel = kByTypes[static_cast<int>(recipe.from)][static_cast<int>(recipe.to)];
-  return kernel(simplified(recipe.scale), sources, source_count, out, count);
+  Sum kernel = kByTypes[static_cast<int>(recipe.from)][static_cast<int>(recipe.to)];
+  if (kernel == sum<F32, F32> && source_count == 2) kernel = sum<F32, F32, 2>;
+  return kernel(simplified(recipe.scale), sources, source_count, out, first, end, stores);
 }
 
 }  // namespace

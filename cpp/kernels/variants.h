@@ -15,9 +15,10 @@ struct VectorKernel {
   static constexpr size_t kBlock = 32;
 
   const char* name;
-  // Sums of types that compute in FP32; `count` is a multiple of kBlock.
+  // Sums of types that compute in FP32, for a whole number of blocks from `first` on. It bypasses
+  // the caches only for FP32 results, the first of which must then begin a cache line.
   bool (*sum)(const Recipe& recipe, const std::byte* const* sources, int source_count,
-              std::byte* out, size_t count);
+              std::byte* out, size_t first, size_t end, Stores stores);
 };
 
 // Null where this processor has none.

@@ -25,6 +25,7 @@ class SharedSlots {
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
   size_t slot_bytes() const { return slot_bytes_; }
+  uint64_t flips() const { return flips_; }
 
   std::byte* outgoing(int rank) const { return slot(flips_, rank); }
   std::byte* incoming(int rank) const { return slot(flips_ + 1, rank); }
