@@ -1,8 +1,11 @@
 from collections.abc import Callable, Sequence
 from enum import Enum
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Any, Protocol, TypeVar
 
 from perseus.failure import Failure
+
+_Tensor = TypeVar("_Tensor")
 
 class DType(Enum):
     float16 = ...
@@ -282,6 +285,9 @@ def tcp_network(wiring: TcpWiring, /) -> Network: ...
 def mpi_network(user: str, communicators: list[int], byte_type: int, rank: int, /) -> Network: ...
 def new_memory_fd() -> int: ...
 def new_wake_fd() -> int: ...
+def plain_allreduce(
+    torch: ModuleType, cuda: ModuleType, forms: Sequence[tuple[int | None, object, Reduction]], /
+) -> Callable[[Channel, _Tensor, str | None, int | None, bool], _Tensor | None]: ...
 def batching_hook(
     items: list[Any],
     due: list[int],

@@ -4,8 +4,6 @@
 #include <numeric>
 
 #include "bindings/call_python.h"
-#include "bindings/python_gpu.h"
-#include "bindings/rank.h"
 
 namespace py = pybind11;
 
@@ -15,26 +13,6 @@ namespace {
 using Address = uintptr_t;
 using Shape = std::vector<int64_t>;
 using Counts = std::vector<size_t>;
-
-// Submits to one process set, or collects the members of a group for it.
-struct Channel {
-  std::shared_ptr<Rank> rank;
-  uint32_t set;
-
-  bool collects = false;
-  std::vector<Request> members = {};
-  py::list owners_of_members = py::list();
-  Duration limit = Duration::max();  // see WaitOptions
-
-  std::unique_ptr<Handle> submit(Request&& request, Place place, py::object owners, bool wait) {
-    request.set = set;
-    request.gpu = gpu_of(std::move(place));
-    if (!collects) return rank->submit(std::move(request), std::move(owners), wait, limit);
-    members.push_back(std::move(request));
-    owners_of_members.append(owners);
-    return nullptr;
-  }
-};
 
 std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 

@@ -11,6 +11,7 @@
 #include "bindings/forked_mpi.h"
 #include "bindings/gradient_hooks.h"
 #include "bindings/networks.h"
+#include "bindings/plain_allreduce.h"
 #include "bindings/python_errors.h"
 #include "bindings/python_gpu.h"
 #include "bindings/rank.h"
@@ -193,6 +194,7 @@ PYBIND11_MODULE(_core, module) {
   perseus::define_enums(module);
   perseus::define_engine(module);
   perseus::define_channel(module);
+  perseus::define_plain_allreduce(module);
   perseus::define_networks(module);
   perseus::define_setup(module);
   perseus::define_gpu(module);

@@ -224,6 +224,13 @@ std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners
                                   limit);
 }
 
+// A name that may be in flight is for submit() to judge.
+bool Rank::allreduce_eagerly(const Request& request) {
+  if (unseen_ || !engine().allreduce_eagerly(request)) return false;
+  release_orphans();
+  return true;
+}
+
 void Rank::fail(const std::string& cause) {
   alarm_->note_heard();
   engine().fail(cause);

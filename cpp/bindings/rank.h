@@ -73,6 +73,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::unique_ptr<Handle> submit(Request request, pybind11::object owners, bool wait,
                                  Duration limit = Duration::max());
   std::unique_ptr<Handle> submit_in_order(Request request, pybind11::object owners, Duration limit);
+  bool allreduce_eagerly(const Request& request);
   void refuse(Request refusal);
   // `make_filler(type, op, count, on_gpu)` returns an address, a place and their owner.
   int join(pybind11::object make_filler);

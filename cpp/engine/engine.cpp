@@ -44,6 +44,9 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       memory_(wiring.memory),
       board_(memory_->data(), topology_, wiring.wake_fd, ThreadPolicy(topology_, options_).spin,
              health_),
+      can_be_eager_(ThreadPolicy(topology_, options_).spin > Duration::zero() &&
+                    topology_.host_count() == 1),
+      eager_(board_.eager_memory(), topology_.local_rank(), topology_.local_size(), board_),
       sets_(topology_, options_, wiring, watch_),
       negotiator_(board_, health_),
       join_(topology_, negotiator_, [this](const auto& places) { return gpu().mark_all(places); }),
@@ -95,12 +98,38 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   negotiator_.require_room();
   const Ticket ticket = is_join ? join_.ticket() : operation->ticket;
   if (index > 0) set.unnamed_count = index;
-  stalls_.note_submitted(*operation);
+  stalls_.note_submitted(operation->request, index);
   if (!operation->places.empty()) gpu_scheduler_.note_submitted(operation);
   if (!negotiator_.enter(operation)) return operation;
   negotiator_.post(&ticket, 1, /*cut=*/will_wait && executor_.expect_caller(*operation));
   if (join_.has_any_joined() && !is_join) stalls_.call_for_snapshots();
   return operation;
+}
+
+// It has no place in the log, and needs none, since no rank has anything that it could overtake.
+bool Engine::allreduce_eagerly(const Request& request) {
+  const Segment& segment = request.segments.at(0);
+  const size_t bytes = segment.count * size_of(request.type);
+  if (!can_be_eager_ || bytes == 0 || bytes > eager_.capacity() || !board_.is_quiet()) return false;
+  Lock lock(mutex_);
+  const bool is_idle =
+      negotiator_.undecided().empty() && !negotiator_.has_unread() && executor_.is_idle();
+  const bool is_usual =
+      !(health_.failed() || ending_.closed() || join_.has_any_joined() || timeline_.is_on());
+  if (!is_idle || !is_usual) return false;
+  uint64_t& unnamed_count = sets_.at(0).unnamed_count;
+  const uint64_t index = request.name.empty() ? unnamed_count + 1 : 0;
+  Hash signature(index);
+  signature.add(request.name).add(request.type).add(request.op).add(request.average);
+  for (const int64_t size : request.shape) signature.add(size);
+  const std::byte* const* const sources = eager_.exchange(signature.value(), segment.in, bytes);
+  if (!sources) return false;
+  const Scale scale{1, request.average ? topology_.size() : 1.0};
+  combine({request.type, request.type, scale, request.op}, sources, topology_.size(), segment.out,
+          segment.count);
+  if (index > 0) unnamed_count = index;
+  stalls_.note_submitted(request, index);
+  return true;
 }
 
 OperationPtr Engine::submit_in_order(Request request, WaitOptions options) {

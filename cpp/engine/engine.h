@@ -3,6 +3,7 @@
 #include "control/control.h"
 #include "engine/gpu_scheduler.h"
 #include "engine/replay_lane.h"
+#include "negotiation/eager.h"
 
 namespace perseus {
 
@@ -18,6 +19,12 @@ class Engine {
   // Throws std::invalid_argument if too much is pending or the set is unknown, and what
   // Gpu::mark() throws. A caller who will wait at once says so.
   OperationPtr submit(Request request, bool will_wait = false);
+
+  // For the whole job's allreduce of one segment of host memory, which has no options but its type,
+  // op and average. Returns whether it is done, which takes all ranks to come here within
+  // microseconds and with nothing in flight. If not, nothing has happened, and it is to be
+  // submitted.
+  bool allreduce_eagerly(const Request& request);
 
   // For an allreduce on the rank's first GPU that all ranks ask for at the same point of their
   // programs. It needs no ticket, and is with NCCL when this returns: after this rank's earlier
@@ -90,8 +97,10 @@ class Engine {
   Timeline timeline_;
   const std::shared_ptr<Mapping> memory_;
   Board board_;
+  const bool can_be_eager_;  // on a single host, with a core for each rank
 
   std::mutex mutex_;  // guards these parts. Each knows only those above it.
+  EagerExchange eager_;
   ProcessSets sets_;
   Negotiator negotiator_;
   JoinState join_;

@@ -2,14 +2,14 @@
 
 namespace perseus {
 
-void History::note(const Operation& operation) {
+void History::note(const Request& request, uint64_t unnamed_index) {
   Item& item = items_[count_++ % items_.size()];
-  item.kind = operation.request.kind;
-  item.name = operation.request.name;
-  item.unnamed_index = operation.unnamed_index;
+  item.kind = request.kind;
+  item.name = request.name;
+  item.unnamed_index = unnamed_index;
   if (item.unnamed_index == 0) return;
-  item.type_name = operation.request.type_name;
-  item.shape = operation.request.shape;
+  item.type_name = request.type_name;
+  item.shape = request.shape;
 }
 
 // A number says little, so an unnamed operation is shown with its tensor.

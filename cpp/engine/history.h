@@ -9,7 +9,7 @@ namespace perseus {
 // A rank's last few submissions, for a stall report. Noting one reuses the memory of the oldest.
 class History {
  public:
-  void note(const Operation& operation);
+  void note(const Request& request, uint64_t unnamed_index);
 
   // Oldest first.
   std::string text() const;

@@ -36,7 +36,7 @@ class StallDetector {
   StallDetector(const Topology& topology, const Options& options, std::mutex& mutex, Health& health,
                 ProcessSets& sets, Negotiator& negotiator, JoinState& join, const Ending& ending);
 
-  void note_submitted(const Operation& operation) { history_.note(operation); }
+  void note_submitted(const Request& request, uint64_t index) { history_.note(request, index); }
   // Returns whether the batch calls for swap_snapshots(), once it has been applied.
   bool note_batch(const std::vector<Ticket>& batch);
 

@@ -2,6 +2,7 @@
 
 #include <sys/eventfd.h>
 
+#include "negotiation/eager.h"
 #include "support/mapping.h"
 
 namespace perseus {
@@ -9,6 +10,11 @@ namespace {
 
 size_t seats_end(int local_size) {
   return kAlignment + round_up(local_size * sizeof(Board::Seat), kAlignment);
+}
+
+size_t tally_end(int local_size) {
+  return seats_end(local_size) + Board::kLogLength * sizeof(Ticket) +
+         Tally::bytes_needed(local_size);
 }
 
 }  // namespace
@@ -30,7 +36,11 @@ class Board::Lock {
 };
 
 size_t Board::bytes_needed(int local_size) {
-  return seats_end(local_size) + kLogLength * sizeof(Ticket) + Tally::bytes_needed(local_size);
+  return tally_end(local_size) + EagerExchange::bytes_needed(local_size);
+}
+
+std::byte* Board::eager_memory() const {
+  return reinterpret_cast<std::byte*>(&header_) + tally_end(local_size_);
 }
 
 Board::Board(std::byte* memory, const Topology& topology, int wake_fd, Duration spin,
@@ -62,6 +72,7 @@ void Board::post(const Ticket* tickets, size_t count, bool cut) {
     Lock lock(*this);
     const bool had_ready = tally_.has_ready();
     for (size_t i = 0; i < count; ++i) tally_.add(tickets[i]);
+    header_.has_incomplete.store(tally_.has_incomplete(), std::memory_order_relaxed);
     if (!tally_.has_ready()) return;
     if (cut && single_host_) {
       if (!cut_locked()) return;

@@ -43,6 +43,11 @@ class Board {
   // The tickets enter the tally together. With `cut`, whatever is ready becomes a batch at once.
   void post(const Ticket* tickets, size_t count, bool cut);
 
+  // Whether no operation waits for a ticket of this host.
+  bool is_quiet() const { return !header_.has_incomplete.load(); }
+  // Room for an EagerExchange.
+  std::byte* eager_memory() const;
+
   // This rank's reading of the log; one thread at a time.
   bool has_unread() const { return header_.published.load() != seat().cursor.load(); }
   bool can_cut() const { return single_host_ && header_.has_ready.load(); }
@@ -62,6 +67,7 @@ class Board {
     Bell unlocked;
     alignas(kCacheLine) std::atomic<uint64_t> published;
     std::atomic<bool> has_ready;
+    std::atomic<bool> has_incomplete;
     uint64_t room_until;  // no later than the slowest cursor plus the log's length
   };
   class Lock;

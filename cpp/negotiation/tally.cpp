@@ -27,7 +27,11 @@ void Tally::add(const Ticket& ticket) {
 
   Index* link = &header_.chains[ticket.key % kChains];
   while (*link != kNone && rows_[*link].ticket.key != ticket.key) link = &rows_[*link].next;
-  if (*link == kNone) *link = allocate(ticket);
+  const bool is_operation = ticket.key >= Ticket::kEventCount;
+  if (*link == kNone) {
+    *link = allocate(ticket);
+    header_.incomplete += is_operation;
+  }
   const Index index = *link;
   Row& row = rows_[index];
 
@@ -43,6 +47,7 @@ void Tally::add(const Ticket& ticket) {
   row.ticket.flags |= ticket.flags;
   if (++row.votes < (ticket.*quorum_ ? ticket.*quorum_ : voters_)) return;
   *link = row.next;
+  header_.incomplete -= is_operation;
   make_ready(index);
 }
 

@@ -25,6 +25,8 @@ class Tally {
   void add(const Ticket& ticket);
 
   bool has_ready() const { return header_.first_ready != kNone; }
+  // Whether an operation has some of its votes. Events do not count: theirs may stay for ever.
+  bool has_incomplete() const { return header_.incomplete > 0; }
 
   // Appends the ready tickets to `out`, in the order in which they became ready.
   void take_ready(std::vector<Ticket>& out, size_t most = SIZE_MAX);
@@ -45,6 +47,7 @@ class Tally {
     Index last_ready;
     Index first_free;
     Index highest_used;
+    uint32_t incomplete;
     Index chains[kChains];
   };
 

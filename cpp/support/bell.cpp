@@ -13,14 +13,6 @@ namespace {
 // After this long a spinner yields, in case the thread it waits for wants the same core.
 constexpr Duration kSpinWithoutYield = std::chrono::microseconds(20);
 
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 bool spin_until_changed(const std::atomic<uint32_t>& word, uint32_t seen, Duration limit) {
   const auto start = Clock::now();
   for (Duration spun{}; spun < limit; spun = Clock::now() - start) {

@@ -24,6 +24,15 @@ constexpr size_t kCacheLine = 64;
 // How often a sleeper wakes to look for a failure or a signal.
 constexpr Duration kWatchInterval = std::chrono::milliseconds(50);
 
+// For each turn of a spinning loop.
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // An event counter that works across processes; zeroed memory is a valid Bell.
 // To wait without losing a ring: peek(), test the condition, then wait() on what was peeked.
 class Bell {

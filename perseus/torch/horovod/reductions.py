@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from perseus._core import Kind
-from perseus.torch.horovod import arguments, differentiable
+from perseus.runtime import current
+from perseus.torch.horovod import arguments, differentiable, plain
 from perseus.torch.horovod.compression import Compression
 from perseus.torch.horovod.differentiable import Call
 from perseus.torch.horovod.process_sets import ProcessSet, comm_of, global_process_set
 from perseus.torch.horovod.reduce_ops import Average, Sum
 from perseus.torch.ops import collectives, handles, rows
 from perseus.torch.ops.handles import Handle
+
+_ONE = 1.0  # a default that is told by identity, since an argument may be anything
 
 
 def allreduce(
@@ -23,14 +26,20 @@ def allreduce(
     name: str | None = None,
     compression: Any = Compression.none,
     op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
+    prescale_factor: float = _ONE,
+    postscale_factor: float = _ONE,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """Returns the Average, or other `op`, of the ranks' tensors. Differentiable.
 
     Each tensor is multiplied by `prescale_factor` first, and the result by `postscale_factor`.
     """
+    is_direct = compression is Compression.none and not differentiable.is_needed(tensor)
+    is_usual = average is None and prescale_factor is postscale_factor is _ONE
+    if is_direct and is_usual and process_set is global_process_set and (job := current.running()):
+        result = plain.allreduce(job.comms.world.channel, tensor, name, op, False)
+        if result is not None:
+            return result
     options, comm = arguments.reduction(
         Kind.ALLREDUCE,
         name,
@@ -41,7 +50,7 @@ def allreduce(
         process_set,
         compression,
     )
-    if compression is Compression.none and not differentiable.is_needed(tensor):
+    if is_direct:
         return collectives.allreduce(tensor, name, options, False, True, comm).result()  # type: ignore[no-any-return]
     call = Call(comm, name)
     return arguments.compressed(
@@ -54,11 +63,16 @@ def allreduce_(
     average: Any = None,
     name: str | None = None,
     op: int | None = None,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
+    prescale_factor: float = _ONE,
+    postscale_factor: float = _ONE,
     process_set: ProcessSet = global_process_set,
 ) -> torch.Tensor:
     """`allreduce` in place."""
+    is_usual = average is None and prescale_factor is postscale_factor is _ONE
+    if is_usual and process_set is global_process_set and (job := current.running()):
+        result = plain.allreduce(job.comms.world.channel, tensor, name, op, True)
+        if result is not None:
+            return result
     options, comm = arguments.reduction(
         Kind.ALLREDUCE, name, average, op, prescale_factor, postscale_factor, process_set
     )
