@@ -139,6 +139,7 @@ class Channel:
         wait: bool,
         /,
     ) -> Handle: ...
+    def vote(self, reduction: Reduction, name: str, data: bytearray, /) -> Handle: ...
     def allreduce_bucket(
         self,
         reduction: Reduction,

@@ -56,6 +56,15 @@ auto submit_allreduce(Channel& channel, Request request, std::string name, Shape
   return channel.submit(std::move(request), std::move(place), std::move(owners), wait);
 }
 
+auto submit_vote(Channel& channel, Request request, std::string name, py::bytearray data) {
+  auto* const bytes = reinterpret_cast<std::byte*>(PyByteArray_AS_STRING(data.ptr()));
+  request.name = std::move(name);
+  request.set = channel.set;
+  request.shape = {static_cast<int64_t>(data.size())};
+  request.segments = {{bytes, bytes, data.size()}};
+  return channel.rank->submit_to_await(std::move(request), std::move(data), channel.limit);
+}
+
 auto submit_bucket(Channel& channel, Request request, std::string name,
                    const std::vector<Address>& in, const std::vector<Address>& out,
                    const Counts& counts, Place place, py::object owners, bool in_order) {
@@ -237,6 +246,7 @@ void define_channel(py::module_& module) {
       .def("limit_waits", [](Channel& c, double seconds) { c.limit = from_seconds(seconds); })
       .def("gpu_lanes", [](Channel& c) { return c.rank->engine().gpu_lanes(c.set); })
       .def("allreduce", submit_allreduce)
+      .def("vote", submit_vote)
       .def("allreduce_bucket", submit_bucket)
       .def("reducescatter", submit_reducescatter)
       .def("broadcast", submit_broadcast)

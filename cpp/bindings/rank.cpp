@@ -224,6 +224,19 @@ std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners
                                   limit);
 }
 
+std::unique_ptr<Handle> Rank::submit_to_await(Request request, py::object owners, Duration limit) {
+  release_orphans();
+  unseen_.reset();
+  const OperationPtr operation = engine().submit(std::move(request), true);
+  auto handle = std::make_unique<Handle>(shared_from_this(), operation, std::move(owners), limit);
+  if (operation->is_attended) {
+    wait({}, [&](Engine& engine, const WaitOptions& given) {
+      engine.run_if_decided(operation, given);
+    });
+  }
+  return handle;
+}
+
 // A name that may be in flight is for submit() to judge.
 bool Rank::allreduce_eagerly(const Request& request) {
   if (unseen_ || !engine().allreduce_eagerly(request)) return false;

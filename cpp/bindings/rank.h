@@ -73,6 +73,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::unique_ptr<Handle> submit(Request request, pybind11::object owners, bool wait,
                                  Duration limit = Duration::max());
   std::unique_ptr<Handle> submit_in_order(Request request, pybind11::object owners, Duration limit);
+  // Of a gradient, for a caller who needs the handle before it waits. See Engine::run_if_decided().
+  std::unique_ptr<Handle> submit_to_await(Request request, pybind11::object owners, Duration limit);
   bool allreduce_eagerly(const Request& request);
   void refuse(Request refusal);
   // `make_filler(type, op, count, on_gpu)` returns an address, a place and their owner.

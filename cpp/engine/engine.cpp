@@ -106,6 +106,19 @@ OperationPtr Engine::submit(Request request, bool will_wait) {
   return operation;
 }
 
+void Engine::run_if_decided(const OperationPtr& operation, WaitOptions options) {
+  struct TakesLong {};
+  options.at_most = Duration::zero();
+  options.is_passive = true;
+  options.interrupt = [] { throw TakesLong(); };
+  Lock lock(mutex_);
+  try {
+    executor_.wait(*operation, options, lock);
+  } catch (const TakesLong&) {
+    // The caller's own wait hears signals.
+  }
+}
+
 // It has no place in the log, and needs none, since no rank has anything that it could overtake.
 bool Engine::allreduce_eagerly(const Request& request) {
   const Segment& segment = request.segments.at(0);

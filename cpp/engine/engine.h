@@ -20,6 +20,11 @@ class Engine {
   // Gpu::mark() throws. A caller who will wait at once says so.
   OperationPtr submit(Request request, bool will_wait = false);
 
+  // After submit() with `will_wait`, for a caller who has something to do before it waits. If the
+  // operation is decided, the caller runs it now, which is quicker than waking a worker. It waits
+  // for no decision, and leaves any error to wait().
+  void run_if_decided(const OperationPtr& operation, WaitOptions options = {});
+
   // For the whole job's allreduce of one segment of host memory, which has no options but its type,
   // op and average. Returns whether it is done, which takes all ranks to come here within
   // microseconds and with nothing in flight. If not, nothing has happened, and it is to be

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import enum
 import struct
 from collections.abc import Collection
@@ -71,11 +70,8 @@ class Vote:
         for flag in flags:
             data[flag] = 1
         data[self._end - comm.size + comm.index] = mark
-        self._data, count = data, len(data)
-        address = ctypes.addressof(ctypes.c_char.from_buffer(data))
-        self.handle = comm.channel.allreduce(
-            _REDUCTION, name, (count,), address, address, count, None, data, False
-        )
+        self._data = data
+        self.handle = comm.channel.vote(_REDUCTION, name, data)
 
     def __contains__(self, flag: Flag) -> bool:
         return bool(self._data[flag])
