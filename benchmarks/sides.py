@@ -57,8 +57,8 @@ class Barrier(Alone):
 class RawMpi(Side):
     cannot = ("step",)
 
-    def __init__(self, vendor: str) -> None:
-        if (loaded := MPI.get_vendor()[0]) != vendor:
+    def __init__(self, vendor: str | None = None) -> None:
+        if vendor and (loaded := MPI.get_vendor()[0]) != vendor:
             raise RuntimeError(f"mpi4py has loaded {loaded}, not {vendor}")
 
     def summer(self, tensor: torch.Tensor) -> Callable[[], object]:

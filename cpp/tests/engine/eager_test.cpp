@@ -79,5 +79,19 @@ TEST(Eager, ItEndsWithTheJob) {
   EXPECT_FALSE(job[0].allreduce_eagerly(sum_of("", values)));
 }
 
+TEST(RunIfDecided, TheLastRankRunsItAndTheFirstLeavesItToAWorker) {
+  Job job(with_a_core_each(2));
+  Floats first{1}, last{2};
+  const OperationPtr early = job[0].submit(gradient_of("x", first), true);
+  job[0].run_if_decided(early);
+  EXPECT_FALSE(early->is_finished());
+  const OperationPtr late = job[1].submit(gradient_of("x", last), true);
+  job[1].run_if_decided(late);
+  EXPECT_EQ(outcome(job[1], late), "done");
+  EXPECT_EQ(outcome(job[0], early), "done");
+  EXPECT_EQ(first, Floats{3});
+  EXPECT_EQ(last, Floats{3});
+}
+
 }  // namespace
 }  // namespace perseus
