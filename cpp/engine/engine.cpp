@@ -390,9 +390,9 @@ void Engine::on_failure() {
   executor_.fail_waiting_tasks();
   gpu_scheduler_.on_failure();
   executor_.wake_callers();
-  const bool is_idle = executor_.is_idle() && replay_.is_idle();
+  const bool is_fault = ending_.fault().has_value();
   lock.unlock();
-  if (network_ && !is_idle) network_->abort();
+  if (network_ && is_fault) network_->abort();
 }
 
 }  // namespace perseus
