@@ -39,8 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--hosts", type=int, nargs="+", default=[each.hosts for each in SETUPS])
     parser.add_argument("--transports", nargs="+", default=TRANSPORTS)
     parser.add_argument("--only", default="", help="the works that have this in their names")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--deadline", type=float, default=600, help="seconds for each launch")
+    parser.add_argument("--rounds", type=int, default=3, help="on 2 hosts; more hosts get one")
+    parser.add_argument("--deadline", type=float, default=900, help="seconds for each launch")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder")
     return parser.parse_args()
 
@@ -68,7 +68,9 @@ def _cells(rounds: list[dict[str, float]]) -> list[str]:
     peer = min(medians.keys() - {"Perseus"}, key=medians.__getitem__)
     ratios = [each[peer] / each["Perseus"] for each in rounds]
     peers = (f"{side} {number_text(ms)}" for side, ms in medians.items() if side != "Perseus")
-    speed = f"{statistics.median(ratios):.2f}x {peer} ({min(ratios):.2f} to {max(ratios):.2f})"
+    speed = f"{statistics.median(ratios):.2f}x {peer}"
+    if len(ratios) > 1:
+        speed += f" ({min(ratios):.2f} to {max(ratios):.2f})"
     return [number_text(medians["Perseus"]), ", ".join(peers), speed]
 
 
@@ -76,8 +78,9 @@ def measure(arguments: argparse.Namespace, setup: Setup) -> Iterator[list[str]]:
     works = [work for work in setup.works if arguments.only in work]
     found: dict[tuple[str, str], list[dict[str, float]]] = collections.defaultdict(list)
     words = [",".join(arguments.transports), *works]
+    rounds = arguments.rounds if setup.hosts == 2 else 1
     with shaped(setup) as start:
-        for _ in range(arguments.rounds if works else 0):
+        for _ in range(rounds if works else 0):
             for row in launch(start, setup.hosts, "links_rank.py", words, arguments.deadline):
                 print(f"{setup}: {row}", file=sys.stderr, flush=True)
                 found[row["work"], row["transport"]].append(row["ms"])

@@ -13,7 +13,6 @@ class Entry:
     library: str = "Perseus"
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
     fp16: bool = False  # a peer's own option
-    gloo: bool = False
     tolerance: float | None = None  # of one step's gradients; None if some wait for a later step
     points: float | None = None  # of accuracy that it may lose; None if it is not trained
 
@@ -40,7 +39,8 @@ def _halves(**variables: str) -> Entry:
 
 
 _FP32 = {"PERSEUS_ALLREDUCE_DTYPE": "1"}
-_TWO_LINKS = {**_FP32, "PERSEUS_GLOO_NETWORK_INTERFACE": "eth0,eth1"}
+_TCP = {"PERSEUS_TRANSPORT": "tcp"}
+_TWO_LINKS = {**_FP32, **_TCP, "PERSEUS_GLOO_NETWORK_INTERFACE": "eth0,eth1"}
 
 ENTRIES = {
     "Horovod": Entry("Horovod", tolerance=EXACT),
@@ -49,10 +49,10 @@ ENTRIES = {
     "DDP, FP16": Entry("DDP", fp16=True, tolerance=IN_16_BITS),
     "no communication": Entry("alone"),
     "FP32": Entry(variables=_FP32, tolerance=EXACT, points=0),
-    "FP32, Gloo": Entry(variables=_FP32, gloo=True, tolerance=EXACT),
-    "FP32, Gloo, two links": Entry(variables=_TWO_LINKS, gloo=True, tolerance=EXACT),
+    "FP32, TCP": Entry(variables=_FP32 | _TCP, tolerance=EXACT),
+    "FP32, TCP, two links": Entry(variables=_TWO_LINKS, tolerance=EXACT),
     "default": _halves(),
-    "default, Gloo": Entry(gloo=True, tolerance=IN_16_BITS),
+    "default, TCP": Entry(variables=_TCP, tolerance=IN_16_BITS),
     "FP16 everywhere": _halves(PERSEUS_ALLREDUCE_DTYPE="0"),
     "automatic scale": _halves(PERSEUS_ALLREDUCE_GRADIENT_SCALE="auto"),
     "BF16": _halves(AIAK_FP16_COMPRESSION="2"),
@@ -79,10 +79,10 @@ class Goal:
 
 def speed_goals(ranks: int) -> list[Goal]:
     return [
-        *(Goal(name, 1.8 if ranks == 2 else 2.3) for name in ("default", "default, Gloo")),
-        *(Goal(name, 1) for name in ("FP32", "FP32, Gloo")),
+        *(Goal(name, 1.8 if ranks == 2 else 2.3) for name in ("default", "default, TCP")),
+        *(Goal(name, 1) for name in ("FP32", "FP32, TCP")),
         *(Goal(name, 4) for name in ("PowerSGD", "PowerSGD, batched")),
-        Goal("FP32, Gloo, two links", 1.6, ("FP32", "FP32, Gloo")),
+        Goal("FP32, TCP, two links", 1.6, ("FP32", "FP32, TCP")),
     ]
 
 

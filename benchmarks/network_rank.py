@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from network_plan import ENTRIES, Entry
-from sides import Alone, Ddp, HorovodApi, Perseus, Side, through_gloo
+from sides import Alone, Ddp, HorovodApi, Perseus, Side
 from timing import largest, tell, turn
 from training import Training
 
@@ -22,7 +22,7 @@ TURNS, STEPS_PER_TURN = 2, 8  # with the untimed ones, whole cycles of accumulat
 
 def open_side(entry: Entry) -> Side:
     if entry.library == "Perseus":
-        return Perseus({**entry.variables, **(through_gloo() if entry.gloo else {})})
+        return Perseus(entry.variables)
     if entry.library == "Horovod":
         return HorovodApi("horovod.torch", entry.fp16)
     return Ddp(entry.fp16) if entry.library == "DDP" else Alone()

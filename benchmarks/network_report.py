@@ -89,7 +89,7 @@ class Report:
     def plot(self, path: Path) -> None:
         ranks = TRAINING_RANKS
         names = [name for name in ENTRIES if self._median(ranks, name, "ms")]
-        names = [name for name in names if "Gloo" not in name and ENTRIES[name].library != "alone"]
+        names = [name for name in names if "TCP" not in name and ENTRIES[name].library != "alone"]
         figure = Figure(figsize=(11, 1.2 + 0.27 * len(names)), layout="constrained")
         *costs, accuracy = figure.subplots(1, 3, sharey=True)
         colours = ["C0" if ENTRIES[name].library == "Perseus" else "0.6" for name in names]

@@ -114,17 +114,6 @@ class Perseus(HorovodApi):
             super().__init__("perseus.torch.horovod")
 
 
-def through_gloo() -> dict[str, str]:
-    """What torchrun would set. Under mpirun, Perseus otherwise takes MPI."""
-    world = MPI.COMM_WORLD
-    return {
-        "PERSEUS_USE_DDP_LAUNCHER": "1",
-        "RANK": str(world.rank),
-        "WORLD_SIZE": str(world.size),
-        "MASTER_PORT": str(29500 + next(_meetings)),
-    }
-
-
 class Ddp(Side):
     def __init__(self, fp16: bool = False) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -74,6 +74,7 @@ class Reduction:
         check_finite: bool,
         lanes: int | None,
         is_flat: bool,
+        has_short_pieces: bool,
         is_gradient: bool,
         is_native: bool,
     ) -> None: ...

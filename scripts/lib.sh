@@ -132,6 +132,13 @@ build_stand_in() {
     ) 9>.envs/stand-in.lock
 }
 
+build_scale() {
+    ensure_command cmake cmake && ensure_command ninja ninja-build
+    [ -d /usr/include/gtest ] || install_debian_packages libgtest-dev
+    cmake -S cpp/tests -B build/core-scale -G Ninja --log-level=WARNING -DCMAKE_CXX_FLAGS=-O2 >/dev/null
+    cmake --build build/core-scale --target scale
+}
+
 # Open MPI refuses to run as root, or with more ranks than cores, unless it is told to.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_rmaps_base_oversubscribe=1 PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe

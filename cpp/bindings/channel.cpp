@@ -29,7 +29,7 @@ Request request_for(Kind kind, std::string name, std::string type_name = {}, Sha
 Request make_reduction(std::string type_name, DType type, ReduceOp op, bool average, Adasum adasum,
                        double prescale, double postscale, Compress compress, DType compressed_type,
                        double compression_scale, bool check_finite, std::optional<int> lanes,
-                       bool is_flat, bool is_gradient, bool is_native) {
+                       bool is_flat, bool has_short_pieces, bool is_gradient, bool is_native) {
   Request request = request_for(Kind::Allreduce, {}, std::move(type_name));
   request.type = type;
   request.op = op;
@@ -43,6 +43,7 @@ Request make_reduction(std::string type_name, DType type, ReduceOp op, bool aver
   request.check_finite = check_finite;
   request.lanes = lanes.value_or(kAllLanes);
   request.is_flat = is_flat;
+  request.has_short_pieces = has_short_pieces;
   request.is_gradient = is_gradient;
   request.is_native = is_native;
   return request;
@@ -223,7 +224,7 @@ void define_channel(py::module_& module) {
       .def(py::init(&make_reduction), arg("type_name"), arg("type"), arg("op"), arg("average"),
            arg("adasum"), arg("prescale"), arg("postscale"), arg("compress"),
            arg("compressed_type"), arg("compression_scale"), arg("check_finite"), arg("lanes"),
-           arg("is_flat"), arg("is_gradient"), arg("is_native"));
+           arg("is_flat"), arg("has_short_pieces"), arg("is_gradient"), arg("is_native"));
   py::class_<Handle>(module, "Handle")
       .def("is_finished", &Handle::is_finished)
       .def("is_done", &Handle::is_done)

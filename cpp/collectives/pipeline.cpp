@@ -9,6 +9,7 @@ namespace perseus {
 namespace {
 
 constexpr size_t kShortestPiece = 64 << 10;
+constexpr size_t kShortSlice = 8 << 10;
 
 // Slices are rounded up, by this much at most.
 constexpr size_t kSliceSlack = kCacheLine * size_of(DType::Int128);
@@ -30,6 +31,13 @@ size_t Pipeline::piece_bytes(size_t capacity, int members) {
   return (capacity / kDepth - members * kSliceSlack) / 2 / kSliceSlack * kSliceSlack;
 }
 
+size_t Pipeline::step_for(const Reduction& reduction, bool is_compressed, int members,
+                          size_t usual) {
+  if (!reduction.has_short_pieces) return usual;
+  const size_t width = size_of(is_compressed ? DType::Float16 : reduction.type);
+  return std::min(usual, std::max(kShortestPiece, members * kShortSlice) / width);
+}
+
 Pipeline::Pipeline(Party party)
     : party_(std::move(party)),
       piece_bytes_(piece_bytes(party_.capacity(), party_.size())),
@@ -40,7 +48,8 @@ Pipeline::Pipeline(Party party)
 }
 
 void Pipeline::allreduce(const Payload& payload, const Reduction& reduction) {
-  const size_t step = piece_bytes_ / size_of(reduction.type);
+  const size_t step = step_for(reduction, reduction.compression.has_value(), party_.size(),
+                               piece_bytes_ / size_of(reduction.type));
   in_stages((payload.count() + step - 1) / step,
             [&](size_t k) { begin(k, payload, payload.window(k * step, step), reduction); },
             [&](size_t k) { advance(k); }, [&](size_t k) { end(k); });
@@ -134,10 +143,15 @@ void Pipeline::share_own_slice(Flight& flight) {
 bool Pipeline::take_result(Flight& flight) {
   party_.finish(flight.exchange);
   const Codec& codec = flight.codec;
+  if (flight.method == Method::Whole && !codec.lossy) {
+    flight.payload->unpack(flight.piece, codec.reduce, sources_of(flight, {0, flight.piece.count}),
+                           party_.size(), -1);
+    return true;
+  }
   const std::byte* const result = party_.buffer() + flight.region;
   const bool accepted =
       flight.method == Method::Whole
-          ? fold(flight, {0, flight.piece.count}) || !codec.lossy
+          ? fold(flight, {0, flight.piece.count})
           : !codec.lossy || all_finite(codec.reduce.to, result, flight.piece.count);
   if (accepted) flight.payload->unpack(flight.piece, codec.unpack, result);
   return accepted;
@@ -146,10 +160,15 @@ bool Pipeline::take_result(Flight& flight) {
 // Reduces `part` of the piece with the inbox, in place and in the order of the members.
 bool Pipeline::fold(const Flight& flight, Range part) {
   std::byte* const own = party_.buffer() + flight.region + part.first * flight.codec.wire_size();
+  return combine(flight.codec.reduce, sources_of(flight, part), party_.size(), own, part.count);
+}
+
+const std::byte** Pipeline::sources_of(const Flight& flight, Range part) {
+  const size_t own = flight.region + part.first * flight.codec.wire_size();
   for (int member = 0; member < party_.size(); ++member) {
-    sources_[member] = member == party_.me() ? own : party_.buffer() + inbox(flight, member);
+    sources_[member] = party_.buffer() + (member == party_.me() ? own : inbox(flight, member));
   }
-  return combine(flight.codec.reduce, sources_.data(), party_.size(), own, part.count);
+  return sources_.data();
 }
 
 // What that member reduces.

@@ -19,6 +19,10 @@ class Pipeline {
   static size_t capacity_for(size_t piece_bytes, int members);
   static size_t piece_bytes(size_t capacity, int members);
 
+  // Elements in a piece: the `usual`, unless short ones are asked for. With little under way, TCP's
+  // flows among many members stay in step, and a slow link stays full. A long one would not.
+  static size_t step_for(const Reduction& reduction, bool is_compressed, int members, size_t usual);
+
   explicit Pipeline(Party party);
 
   void allreduce(const Payload& payload, const Reduction& reduction);
@@ -60,6 +64,7 @@ class Pipeline {
   void share_own_slice(Flight& flight);
   bool take_result(Flight& flight);
   bool fold(const Flight& flight, Range part);
+  const std::byte** sources_of(const Flight& flight, Range part);
 
   Range part_of(const Flight& flight, int member) const;
   size_t inbox(const Flight& flight, int member) const;

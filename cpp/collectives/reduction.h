@@ -22,9 +22,10 @@ struct Reduction {
   double prescale = 1;
   Scale postscale = {};
   std::optional<Compression> compression = {};
-  uint64_t identity = 0;   // the same on all ranks and in every step; keys the Backoff
-  bool is_flat = false;    // even in a job of two levels
-  bool is_native = false;  // NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
+  uint64_t identity = 0;          // the same on all ranks and in every step; keys the Backoff
+  bool is_flat = false;           // even in a job of two levels
+  bool has_short_pieces = false;  // see Pipeline::step_for()
+  bool is_native = false;         // NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
 };
 
 // The three kernel calls of a reduction: tensor to wire, wires to result, result to tensor.

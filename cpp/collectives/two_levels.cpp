@@ -21,7 +21,9 @@ TwoLevels::TwoLevels(SharedSlots& slots, Pipeline* network, const Topology& topo
 void TwoLevels::allreduce(const Payload& payload, const Reduction& reduction,
                           std::optional<Compression> between_hosts) {
   const size_t widest = size_of(partial_type(reduction.type, reduction.postscale));
-  const size_t step = std::min(slots_.slot_bytes(), carriers_ * piece_bytes_) / widest;
+  const size_t step =
+      Pipeline::step_for(reduction, between_hosts.has_value(), hosts_,
+                         std::min(slots_.slot_bytes(), carriers_ * piece_bytes_) / widest);
   const auto begin_with = [&](size_t k, const Codec& codec) {
     Chunk& chunk = chunks_[k % Pipeline::kDepth];
     chunk.range = payload.window(k * step, step);

@@ -60,6 +60,7 @@ Collective collective_of(const Topology& topology, const Operations& operations)
   reduction.postscale = {request.postscale, request.average ? topology.size() : 1.0};
   reduction.identity = operations.front()->ticket.key;
   reduction.is_flat = request.is_flat;
+  reduction.has_short_pieces = request.has_short_pieces;
   reduction.is_native = request.is_native;
   collective.lanes = request.lanes;
   if (computes_in_float32(request.type) && request.op == ReduceOp::Sum && topology.size() > 1) {

@@ -10,6 +10,7 @@ namespace perseus {
 namespace {
 
 constexpr Duration kUntilRung = std::chrono::hours(1);
+constexpr size_t kMostBytesForCaller = 16 << 10;
 
 }  // namespace
 
@@ -122,7 +123,7 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
     error = task.run(lane, task.operations);
     if (timeline_.is_on()) trace_task(timeline_, task, lane.topology(), started);
   } catch (const std::exception& fault) {
-    if (!policy_.callers_work) health_.await_diagnosis();
+    if (!policy_.is_on_one_host) health_.await_diagnosis();
     health_.fail_here(fault);
     error = health_.error();
   }
@@ -139,8 +140,19 @@ void Executor::conclude(const Operations& operations, std::exception_ptr error) 
   wake_callers();
 }
 
+// A caller runs no signal's handler meanwhile. So between hosts, where a task may take long, it is
+// only for a lone small one, whose time is mostly that of waking threads.
+bool Executor::suits_caller(const Operation& operation) const {
+  if (policy_.is_on_one_host) return true;
+  const Request& request = operation.request;
+  const bool is_small = request.kind == Kind::Allreduce && request.segments.size() == 1 &&
+                        request.segments[0].count * size_of(request.type) <= kMostBytesForCaller;
+  return is_small && !request.gpu && operation.is_undecided &&
+         negotiator_.undecided().size() == 1 && tasks_.is_idle();
+}
+
 bool Executor::expect_caller(Operation& operation) {
-  if (!policy_.callers_work) return false;
+  if (!suits_caller(operation)) return false;
   seat_.attending.fetch_add(1);  // until wait() takes over
   operation.is_attended.store(true, std::memory_order_relaxed);
   return true;
@@ -163,17 +175,18 @@ void Executor::wait(Operation& operation, const WaitOptions& options, Lock& lock
   stalls_.end_wait(wait);
 }
 
-// Waits for about kWatchInterval, standing in for the workers on a single host. Returns whether the
+// Waits for about kWatchInterval, standing in for the workers if that suits. Returns whether the
 // wait is over.
 bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock& lock) {
-  if (policy_.callers_work && !operation.is_attended.load()) seat_.attending.fetch_add(1);
+  const bool works = operation.is_attended.load() || suits_caller(operation);
+  if (works && !operation.is_attended.load()) seat_.attending.fetch_add(1);
   operation.is_attended.store(false, std::memory_order_relaxed);
   const auto until = Clock::now() + kWatchInterval;
   const auto has_come = [&] { return operation.has_reached(waiter.options->until); };
   const auto is_over = [&] { return has_come() || waiter.has_ended; };
   while (!is_over() && Clock::now() < until) {
     const uint32_t seen = seat_.callers.peek();
-    const bool has_worked = policy_.callers_work && run_one_task(lock);
+    const bool has_worked = works && run_one_task(lock);
     if (has_come()) break;
     const auto now = Clock::now();
     const Duration left = operation.is_undecided ? waiter.options->at_most - waiter.waited.read(now)
@@ -182,13 +195,14 @@ bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock&
     if (has_worked || waiter.has_ended) continue;
     const bool is_blocked = stalls_.note_waiting(waiter, now);
     // A worker of this rank may need the core.
-    const Duration spin = !is_blocked && tasks_.is_idle() ? policy_.spin : Duration::zero();
+    const Duration spin =
+        works && !is_blocked && tasks_.is_idle() ? policy_.spin_of_callers : Duration::zero();
     const Duration nap = is_blocked ? kWatchInterval : StallDetector::kBlockedAfter;
     lock.unlock();
     seat_.callers.wait(seen, spin, std::min(left, nap));
     lock.lock();
   }
-  if (policy_.callers_work) {
+  if (works) {
     seat_.attending.fetch_sub(1);
     wake_worker_if_needed();
   }

@@ -8,7 +8,7 @@
 
 namespace perseus {
 
-// Follows the log and runs the tasks, on worker threads or, on a single host, on a caller who is
+// Follows the log and runs the tasks, on worker threads or on a caller who is
 // waiting anyway. Calls need the engine's lock, unless they say otherwise; those that are given it
 // let go of it for a while.
 class Executor {
@@ -48,6 +48,7 @@ class Executor {
 
  private:
   void work();
+  bool suits_caller(const Operation& operation) const;
   bool attend(Operation& operation, StallDetector::Waiter& waiter, Lock& lock);
   bool has_work() const;
   void wake_worker_if_needed();

@@ -22,8 +22,8 @@ template <typename R, typename Visit>
 void for_each_number(R& r, Visit visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   each(r.kind, r.is_group, r.type, r.op, r.average, r.adasum, r.prescale, r.postscale, r.compress,
-       r.compressed_type, r.compression_scale, r.check_finite, r.lanes, r.is_flat, r.is_native,
-       r.is_gradient, r.row_bytes, r.skips_joined);
+       r.compressed_type, r.compression_scale, r.check_finite, r.lanes, r.is_flat,
+       r.has_short_pieces, r.is_native, r.is_gradient, r.row_bytes, r.skips_joined);
 }
 
 void write_outline(const Request& request, Writer& out) {

@@ -56,10 +56,11 @@ MemoryLayout::MemoryLayout(const Topology& topology, const Options& options) {
 ThreadPolicy::ThreadPolicy(const Topology& topology, const Options& options) {
   const bool single_host = topology.host_count() == 1;
   const int cores_each = options.cores / topology.local_size();
-  callers_work = single_host;
+  is_on_one_host = single_host;
   // Copying through shared memory needs a core for each task; waiting for the network does not.
   concurrency = single_host ? std::clamp(cores_each, 1, options.lanes) : options.lanes;
-  spin = is_crowded(topology, options) || !single_host ? Duration::zero() : kSpin;
+  spin_of_callers = is_crowded(topology, options) ? Duration::zero() : kSpin;
+  spin = single_host ? spin_of_callers : Duration::zero();
   linger = kLinger;
 }
 

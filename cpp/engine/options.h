@@ -63,10 +63,11 @@ struct MemoryLayout {
 struct ThreadPolicy {
   ThreadPolicy(const Topology& topology, const Options& options);
 
-  bool callers_work;  // only on one host: a caller inside a transport could not be interrupted
-  int concurrency;    // tasks that run at once
-  Duration spin;      // before a waiting thread sleeps
-  Duration linger;    // how long a worker lets operations gather before it cuts a batch
+  bool is_on_one_host;
+  int concurrency;           // tasks that run at once
+  Duration spin;             // before a waiting thread sleeps
+  Duration spin_of_callers;  // the same, for one who will run the operation
+  Duration linger;           // how long a worker lets operations gather before it cuts a batch
 };
 
 }  // namespace perseus

@@ -66,7 +66,7 @@ uint64_t signature_of(const Request& r) {
   Hash hash(kSignatureSeed);
   hash.add(r.kind).add(r.type_name).add(r.type).add(r.op).add(r.average).add(r.adasum);
   hash.add(r.prescale).add(r.postscale).add(r.compress).add(r.compression_scale);
-  hash.add(r.compressed_type).add(r.lanes).add(r.is_flat).add(r.is_native);
+  hash.add(r.compressed_type).add(r.lanes).add(r.is_flat).add(r.has_short_pieces).add(r.is_native);
   hash.add(r.follows.digest).add(r.has_output);
   hash.add(r.root).add(r.ragged).add(r.row_bytes).add(r.is_gradient).add(r.check_finite);
   hash.add(r.closes_set)
@@ -113,6 +113,7 @@ std::string fine_print(const Request& r) {
   if (r.check_finite) text += "; checked for NaN";
   if (r.lanes != kAllLanes) text += "; lanes: " + std::to_string(r.lanes);
   if (r.is_flat) text += "; flat";
+  if (r.has_short_pieces) text += "; in short pieces";
   if (r.is_native) text += "; in NCCL's own arithmetic";
   if (r.follows.count > 0)
     text += "; after bucket " + std::to_string(r.follows.count) + " of a fixed order";

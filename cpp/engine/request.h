@@ -58,8 +58,9 @@ struct Request {
   bool is_native = false;  // see Reduction
 
   // What tuning has chosen.
-  int lanes = kAllLanes;  // it takes its turn among the first so many
-  bool is_flat = false;   // on the host's lanes; NCCL keeps the mode of the job
+  int lanes = kAllLanes;          // it takes its turn among the first so many
+  bool is_flat = false;           // on the host's lanes; NCCL keeps the mode of the job
+  bool has_short_pieces = false;  // between hosts, on their lanes
 
   // Gradients are not fused further, and may be withdrawn.
   bool is_gradient = false;

@@ -17,6 +17,9 @@ class Escape {
   Escape(const Escape&) = delete;
   ~Escape() { is_wanted_ = outer_; }
 
+  // Whether this thread is such a caller, and so has nothing else to do.
+  static bool is_at_hand() { return is_wanted_ != nullptr; }
+
   // With no lock held. A short stall is sat out, since the job can then go on.
   static void check(Duration stalled) {
     if (stalled >= std::chrono::seconds(1) && is_wanted_ && (*is_wanted_)()) {

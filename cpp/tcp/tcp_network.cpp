@@ -42,7 +42,8 @@ class TcpNetwork::TcpTransport final : public Transport {
   Progress wait(uint64_t count, Duration limit) override {
     std::unique_lock lock(network_.mutex_);
     awaited_ = count;
-    if (!has_come()) {
+    if (limit == Duration::zero() && !has_come()) network_.serve();
+    if (!has_come() && limit > Duration::zero()) {
       auto& waiting = network_.waiting_;
       waiting.push_back(this);
       changed_.wait_for(lock, limit, [this] { return has_come(); });
@@ -126,17 +127,21 @@ std::unique_ptr<Transport> TcpNetwork::open(int tag, size_t capacity) {
 
 void TcpNetwork::run() {
   pollfd watched[] = {{stop_->fd(), POLLIN, 0}, {streams_->fd(), POLLIN, 0}};
-  while (!error_) {
+  for (;;) {
     poll(watched, std::size(watched), -1);
-    if (watched[0].revents) return;
     std::lock_guard lock(mutex_);
-    try {
-      streams_->serve();
-    } catch (const std::exception&) {
-      error_ = std::current_exception();
-    }
-    for (TcpTransport* each : waiting_) each->wake_if_due();
+    if (watched[0].revents || error_) return;
+    serve();
   }
+}
+
+void TcpNetwork::serve() {
+  try {
+    streams_->serve();
+  } catch (const std::exception&) {
+    error_ = std::current_exception();
+  }
+  for (TcpTransport* each : waiting_) each->wake_if_due();
 }
 
 // The streams take turns by bytes, so all carry the same, and short transfers mostly stay on one.

@@ -47,6 +47,7 @@ class TcpNetwork final : public Network, FrameSink {
   void deliver(int peer, int tag, Flow& flow, uint64_t number);
   int next_stream(int peer, size_t bytes);
   void run();
+  void serve();
 
   std::mutex mutex_;
   std::optional<Streams> streams_;             // until it is closed

@@ -1,8 +1,10 @@
 #include "transport/exchanger.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
+#include "support/escape.h"
 #include "support/stopwatch.h"
 
 namespace perseus {
@@ -10,6 +12,8 @@ namespace {
 
 constexpr Duration kLongestBetweenQuestions = std::chrono::seconds(1);
 constexpr int kFewestQuestions = 5;
+// A short answer is often on its way already, and comes sooner than two threads would wake.
+constexpr Duration kSpinOfCaller = std::chrono::microseconds(100);
 
 }  // namespace
 
@@ -36,15 +40,21 @@ Exchanger::Exchange Exchanger::start(const std::vector<Transfer>& ranges) {
 }
 
 void Exchanger::finish(Exchange exchange) {
+  if (Escape::is_at_hand()) {
+    for (const auto until = Clock::now() + kSpinOfCaller;
+         done_ < exchange && Clock::now() < until;) {
+      if (!advance(exchange, Duration::zero())) std::this_thread::yield();
+    }
+  }
   while (done_ < exchange) {
     if (!advance(exchange)) sit_out(exchange);
   }
 }
 
 // Returns whether a transfer has ended.
-bool Exchanger::advance(Exchange exchange) {
+bool Exchanger::advance(Exchange exchange, Duration limit) {
   watch_.health().check();
-  const Progress progress = transport_->wait(exchange, kWatchInterval);
+  const Progress progress = transport_->wait(exchange, limit);
   const uint64_t before = done_;
   for (; done_ < progress.done; ++done_) unfinished_.pop_front();
   if (!progress.error.empty()) watch_.fail_broken(unfinished_.front().to, progress.error);
@@ -61,6 +71,7 @@ void Exchanger::sit_out(Exchange exchange) {
   Duration quiet_since{}, next_question = interval;
   for (Stopwatch waited; !advance(exchange);) {
     const Duration now = waited.read();
+    Escape::check(now);
     const LinkState link = transport_->state_of(question.to);
     const std::optional<bool> has_started = watch_.take_answer(question);
     if (std::exchange(traffic, link.traffic) != link.traffic || has_started == false) {

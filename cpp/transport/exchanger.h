@@ -23,7 +23,7 @@ class Exchanger {
   void finish(Exchange exchange);
 
  private:
-  bool advance(Exchange exchange);
+  bool advance(Exchange exchange, Duration limit = kWatchInterval);
   void sit_out(Exchange exchange);
 
   const std::unique_ptr<Transport> transport_;

@@ -1,17 +1,21 @@
 #include "transport/mpi_network.h"
 
+#include <algorithm>
 #include <deque>
 #include <stdexcept>
 #include <utility>
 
 #include "support/mapping.h"
-#include "support/napper.h"
 #include "support/threads.h"
 
 namespace perseus {
 namespace {
 
 constexpr Duration kBetweenProbes = std::chrono::milliseconds(5);
+// A thread that sleeps gets a busy core back at once, and one that yields does not.
+constexpr Duration kSpinBeforeNaps = std::chrono::microseconds(30);
+constexpr Duration kShortestNap = std::chrono::microseconds(20);
+constexpr Duration kLongestNap = std::chrono::milliseconds(1);
 
 }  // namespace
 
@@ -49,18 +53,24 @@ class MpiNetwork::MpiTransport final : public Transport {
 
   // MPI's own waits spin at full speed and cannot be interrupted.
   Progress wait(uint64_t count, Duration limit) override {
-    const auto deadline = Clock::now() + limit;
-    for (Napper napper;; napper.nap()) {
-      std::lock_guard lock(network_.mutex_);
+    const auto began = Clock::now();
+    for (auto last_progress = began;;) {
+      std::unique_lock lock(network_.mutex_);
       require_open();
       for (; done_ < count && is_done(requests_.front()); ++done_) {
         requests_.pop_front();
         --network_.under_way_;
-        napper = {};
+        last_progress = Clock::now();
       }
       if (done_ >= count) return {done_};
       if (const int error = requests_.front().error) return {done_, network_.mpi_.text_of(error)};
-      if (Clock::now() >= deadline) return {done_};
+      lock.unlock();
+      const auto now = Clock::now();
+      if (now - began >= limit) return {done_};
+      if (now - began >= kSpinBeforeNaps) {
+        std::this_thread::sleep_for(
+            std::clamp((now - last_progress) / 32, kShortestNap, kLongestNap));
+      }
     }
   }
 

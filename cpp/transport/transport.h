@@ -45,7 +45,7 @@ class Transport {
   // on while nobody waits. A send may end before its receive has started, or only after.
   virtual void start(const std::vector<Transfer>& transfers) = 0;
   // Returns when the first `count` of all transfers so far are done, or one has failed, or at the
-  // end of `limit`.
+  // end of `limit`. With none, it does what can be done at once.
   virtual Progress wait(uint64_t count, Duration limit) = 0;
 
   virtual LinkState state_of(int /*peer*/) { return {}; }

@@ -18,18 +18,20 @@ SHAPES = [(2**16,)] * 16  # four buckets, by default
 QUICK = 1e-3  # seconds, for those 4 MiB: the link is not what a step waits for
 
 
-def train_with_times(seconds_for, steps=45):
+def train_with_times(seconds_for, steps=45, gain_of_short_pieces=0):
     """Returns the (buckets, lanes, is flat) that were used, in order."""
     after_round, time_round, used = Rounds.after_round, Tuner.after_round, []
+    gains = []
 
     def noting(rounds):
         options = rounds.buckets[0].algorithm.options
         used.append((len(rounds.buckets), options.lanes, options.is_flat))
+        gains.append(gain_of_short_pieces * options.has_short_pieces)
         after_round(rounds)
 
     def with_made_up_time(tuner, _):
         # Only the last rank does not wait for others, and the others' clocks say the opposite.
-        own = seconds_for(*used[-1])
+        own = seconds_for(*used[-1]) * (1 - gains[-1])
         return time_round(tuner, own if hvd.rank() == hvd.size() - 1 else 100 - own)
 
     feed, gradients = Feed(SHAPES), gradients_at(0, SHAPES)
@@ -79,6 +81,13 @@ def test_noise_does_not_displace_the_default_and_the_hopeless_get_one_try(pools)
 def test_flat_is_not_tried_on_a_slow_link(pools):
     used, _ = tune(pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1"), lambda *_: 1, steps=10)
     assert len(set(used)) > 1 and not any(is_flat for _, _, is_flat in used)
+
+
+@pytest.mark.parametrize(("usual", "are_chosen"), [(1, True), (QUICK, False)], ids=["slow", "fast"])
+def test_short_pieces_are_tried_only_on_a_slow_link(pools, usual, are_chosen):
+    job = pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1")
+    _, [line] = tune(job, lambda *_: usual, steps=38, gain_of_short_pieces=0.02)
+    assert line.endswith("two levels, short pieces" if are_chosen else "two levels")
 
 
 @pytest.mark.parametrize(

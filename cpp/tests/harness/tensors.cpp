@@ -115,6 +115,7 @@ void Tensors::choose_reduction(Dice& dice) {
   if (dice.one_in(4)) {
     request_.lanes = dice.between(1, 3);
     request_.is_flat = dice.one_in(2);
+    request_.has_short_pieces = dice.one_in(3);
   }
   if (dice.one_in(4)) {
     request_.op = dice.pick({ReduceOp::Min, ReduceOp::Max, ReduceOp::Product});

@@ -35,6 +35,7 @@ class ReduceOptions:
     check_finite: bool = False
     lanes: int | None = None  # it takes its turn among the first so many
     is_flat: bool = False  # even in a job of two levels
+    has_short_pieces: bool = False  # between hosts
     is_gradient: bool = False
     is_native: bool = False  # NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
     adasum: Adasum = Adasum.NO
@@ -78,6 +79,7 @@ class ReduceOptions:
             check_finite=self.check_finite,
             lanes=self.lanes,
             is_flat=self.is_flat,
+            has_short_pieces=self.has_short_pieces,
             is_gradient=self.is_gradient,
             is_native=self.is_native,
         )

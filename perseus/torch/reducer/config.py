@@ -41,6 +41,7 @@ class Choice:
     size_factor: float = 1.0  # of a bucket, against the default
     lanes: int | None = None  # None: all
     is_flat: bool = False
+    has_short_pieces: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +86,7 @@ class ReducerConfig:
             check_finite=settings.checks_finite,
             lanes=choice.lanes,
             is_flat=choice.is_flat,
+            has_short_pieces=choice.has_short_pieces,
             is_gradient=True,
             is_native=link is not Link.HOST and (is_default or dtype.itemsize > 2),
         )

@@ -1,6 +1,6 @@
-"""Chooses bucket size, lanes and mode by trying them in the first rounds.
+"""Chooses bucket size, lanes, mode and piece size by trying them in the first rounds.
 
-Each challenger differs from the default in one of the three. They take turns with it, since a
+Each challenger differs from the default in one of those. They take turns with it, since a
 machine's speed drifts, and after each turn the ranks pool their times, so all decide alike.
 """
 
@@ -25,12 +25,14 @@ _TURNS = 5
 _SIZE_FACTORS = (1 / 4, 4, 16)
 _HOPELESS = 1.5  # times the default's time
 # What a challenger has to gain. Flat changes the rounding, and loads the network more.
-_MARGINS = {"size_factor": 0.03, "lanes": 0.03, "is_flat": 0.1}
+# Short pieces change no bit, and gain less than the noise of five turns.
+_MARGINS = {"size_factor": 0.03, "lanes": 0.03, "is_flat": 0.1, "has_short_pieces": 0.0}
 # Flat saves latency at the cost of bytes, so it is not tried where this many move this slowly.
+# Short pieces are tried only there.
 _MANY_BYTES, _SLOW_BYTES_PER_SECOND = 1 << 20, 250e6
 _MOST_RANKS_IN_FLAT = 128  # each of which would connect to all others
 
-_DEFAULT = Choice()
+_DEFAULT, _FLAT, _SHORT = Choice(), Choice(is_flat=True), Choice(has_short_pieces=True)
 _MINIMUM = ReduceOptions(ReduceOp.MIN)
 
 
@@ -68,14 +70,18 @@ class Tuner:
             found.update({Choice(lanes=lanes): "lanes" for lanes in fewer})
         is_small = self._context.comm.size <= _MOST_RANKS_IN_FLAT
         if "mode" not in settings.given and is_small and self._has_two_levels():
-            found[Choice(is_flat=True)] = "is_flat"
+            found[_FLAT] = "is_flat"
+        if self._count_hosts() > 2 and not layout.gpus:  # or else a link carries a single flow
+            found[_SHORT] = "has_short_pieces"
         return found
+
+    def _count_hosts(self) -> int:
+        host_of_rank = self._context.job.placement.host_of_rank
+        return len({host_of_rank[rank] for rank in self._context.comm.ranks})
 
     def _has_two_levels(self) -> bool:
         """NCCL's levels are fixed when its communicators are made."""
-        job, comm = self._context.job, self._context.comm
-        hosts = sum(not set(ranks).isdisjoint(comm.ranks) for ranks in job.placement.hosts)
-        return 1 < hosts < comm.size and not self._layout.gpus
+        return 1 < self._count_hosts() < self._context.comm.size and not self._layout.gpus
 
     def after_round(self, seconds: float) -> Choice:
         """All ranks call this. Returns the choice for the next round."""
@@ -93,8 +99,8 @@ class Tuner:
         self._own_seconds = []
         if self._rounds == _WARM_ROUNDS:
             total = self._layout.total_bytes
-            if total >= _MANY_BYTES and total < _SLOW_BYTES_PER_SECOND * float(table.min()):
-                self._challengers.pop(Choice(is_flat=True), None)
+            is_slow = _MANY_BYTES <= total < _SLOW_BYTES_PER_SECOND * float(table.min())
+            self._challengers.pop(_FLAT if is_slow else _SHORT, None)
         else:
             for choice, seconds in zip(self._turn, table.tolist()):
                 self._seconds.setdefault(choice, []).append(seconds)
@@ -132,4 +138,5 @@ class Tuner:
             f"{count(buckets, 'bucket')} for {self._layout.total_bytes / 2**20:.1f} MiB, "
             + count(chosen.lanes or self._lanes, "lane")
             + (f", {'flat' if is_flat else 'two levels'}" if self._has_two_levels() else "")
+            + (", short pieces" if chosen.has_short_pieces else "")
         )
