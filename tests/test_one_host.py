@@ -88,3 +88,33 @@ def test_a_large_group_with_members_at_odd_addresses(job):
         return hashlib.sha256(apart.numpy()).digest()
 
     assert len(set(job.run(average))) == 1
+
+
+@on_every_rank
+def test_a_tensor_that_is_given_other_data_during_the_call():
+    """As by another thread, while torch has let go of the GIL."""
+
+    class Swapping(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if function is torch.empty_like:
+                tensor.data = torch.ones(1000)
+                reusers.extend(torch.full((1000,), 7.0) for _ in range(8))
+            return result
+
+    tensor, reusers = torch.ones(1000), []
+    with Swapping():
+        total = hvd.allreduce(tensor, op=hvd.Sum)
+    assert reusers and total.unique().tolist() == [hvd.size()]
+
+
+@on_every_rank
+def test_subnormals_survive_whichever_thread_sums_them():
+    for count in (5, 1 << 21):
+        tiny = torch.full((count,), 1000, dtype=torch.int32).view(torch.float32)
+        torch.set_flush_denormal(True)
+        try:
+            total = hvd.allreduce(tiny, op=hvd.Sum)
+        finally:
+            torch.set_flush_denormal(False)
+        assert total.view(torch.int32).unique().tolist() == [1000 * hvd.size()]

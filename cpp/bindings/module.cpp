@@ -30,6 +30,7 @@ std::shared_ptr<Rank> start(const Topology& topology, Options options, int memor
                             std::optional<TcpWiring> streams, const py::object& network,
                             py::object gpu_setup) {
   options.gpu = gpu_options_from(gpu_setup);
+  options.callers_may_transfer = py::isinstance<Network>(network);  // see call_python()
   Wiring wiring{
       std::make_shared<Mapping>(memory_fd, 0, MemoryLayout(topology, options).shared_bytes),
       wake_fd,

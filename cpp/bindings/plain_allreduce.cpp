@@ -33,43 +33,51 @@ class PlainAllreduce {
 
   py::object operator()(Channel& channel, py::handle tensor, py::handle name, py::handle op,
                         bool in_place) {
-    py::object result;
-    Request* request = nullptr;
-    try {
-      request = prepare(tensor, name, op, in_place, result);
-    } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception)) throw;  // the others are for the long way to explain
+    const py::handle type = py::type::handle_of(tensor);
+    if (!(type.is(tensor_type_) || type.is(parameter_type_))) return py::none();
+    py::object result = py::reinterpret_borrow<py::object>(tensor);
+    if (in_place) {
+      const Request* const request = try_to_prepare(tensor, name, op, nullptr);
+      if (!request) return py::none();
+      if (channel.rank->allreduce_eagerly(*request)) return result;
     }
+    // From here on other threads may run. An alias holds on to the memory even if one of them gives
+    // the tensor other data.
+    const py::object alias = call_method(tensor, detach_);
+    const Request* const request = try_to_prepare(alias, name, op, in_place ? nullptr : &result);
     if (!request) return py::none();
-    if (channel.rank->allreduce_eagerly(*request)) return result;
+    if (!in_place && channel.rank->allreduce_eagerly(*request)) return result;
     Request own = *request;
-    // An alias holds on to the memory even if another thread gives the tensor other data.
-    py::object owners = py::make_tuple(call_method(tensor, detach_), result);
-    channel.submit(std::move(own), {}, std::move(owners), true);
+    channel.submit(std::move(own), {}, py::make_tuple(alias, result), true);
     return result;
   }
 
  private:
-  // Null unless the call is plain. All threads share the request, so it is valid only until Python
-  // code runs.
-  Request* prepare(py::handle tensor, py::handle name, py::handle op, bool in_place,
-                   py::object& result) {
-    const py::handle type = py::type::handle_of(tensor);
-    if (!(type.is(tensor_type_) || type.is(parameter_type_))) return nullptr;
+  Request* try_to_prepare(py::handle tensor, py::handle name, py::handle op, py::object* output) {
+    try {
+      return prepare(tensor, name, op, output);
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception)) throw;  // the others are for the long way to explain
+      return nullptr;
+    }
+  }
+
+  // Null unless the call is plain. It makes the `output`, if there is one. All threads share the
+  // request, so it is valid only until Python code runs.
+  Request* prepare(py::handle tensor, py::handle name, py::handle op, py::object* output) {
     if (!(name.is_none() || PyUnicode_CheckExact(name.ptr()))) return nullptr;
     if (!call_method(cuda_, device_of_, tensor).is_none()) return nullptr;
+    if (call_method(tensor, is_neg_).ptr() != Py_False) return nullptr;  // it lets go of the GIL
     Request* const request = find_form(op, tensor.attr(dtype_));
     if (!request || tensor.attr(is_cpu_).ptr() != Py_True ||
-        call_method(tensor, is_contiguous_).ptr() != Py_True ||
-        call_method(tensor, is_neg_).ptr() != Py_False) {
+        call_method(tensor, is_contiguous_).ptr() != Py_True) {
       return nullptr;
     }
     const py::tuple shape = tensor.attr(shape_);
     std::byte* const in = address_of(tensor);
     if (!in) return nullptr;
-    result = in_place ? py::reinterpret_borrow<py::object>(tensor)
-                      : call_method(torch_, empty_like_, tensor);
-    std::byte* const out = in_place ? in : address_of(result);
+    if (output) *output = call_method(torch_, empty_like_, tensor);
+    std::byte* const out = output ? address_of(*output) : in;
     if (!out) return nullptr;
 
     Py_ssize_t length = 0;

@@ -72,7 +72,7 @@ void Executor::work() {
       const bool would_cut = has_work() && !tasks_.has_waiting() && !negotiator_.has_unread();
       if (would_cut && !lingered) {
         nap = policy_.linger;
-      } else if (run_one_task(lock)) {
+      } else if (read_log(); run_one_task(lock)) {
         lingered = false;
         continue;
       }
@@ -92,7 +92,7 @@ void Executor::wake_worker_if_needed() {
 }
 
 // Batches are cut only when a lane could start on one: while lanes are busy, operations gather.
-bool Executor::run_one_task(Lock& lock) {
+void Executor::read_log() {
   try {
     while (has_work() && !tasks_.can_start()) {
       const std::vector<Ticket>* const batch = negotiator_.read_batch();
@@ -102,6 +102,9 @@ bool Executor::run_one_task(Lock& lock) {
   } catch (const std::exception& error) {
     health_.fail_here(error);
   }
+}
+
+bool Executor::run_one_task(Lock& lock) {
   // A lane that a task has left halfway would pair the next task with the peers' previous one.
   if (health_.failed()) return false;
   auto task = tasks_.start();
@@ -144,6 +147,7 @@ void Executor::conclude(const Operations& operations, std::exception_ptr error) 
 // only for a lone small one, whose time is mostly that of waking threads.
 bool Executor::suits_caller(const Operation& operation) const {
   if (policy_.is_on_one_host) return true;
+  if (!policy_.callers_may_transfer) return false;
   const Request& request = operation.request;
   const bool is_small = request.kind == Kind::Allreduce && request.segments.size() == 1 &&
                         request.segments[0].count * size_of(request.type) <= kMostBytesForCaller;
@@ -178,14 +182,21 @@ void Executor::wait(Operation& operation, const WaitOptions& options, Lock& lock
 // Waits for about kWatchInterval, standing in for the workers if that suits. Returns whether the
 // wait is over.
 bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock& lock) {
-  const bool works = operation.is_attended.load() || suits_caller(operation);
+  bool works = operation.is_attended.load() || suits_caller(operation);
   if (works && !operation.is_attended.load()) seat_.attending.fetch_add(1);
   operation.is_attended.store(false, std::memory_order_relaxed);
+  const auto leave_to_workers = [&] {
+    if (!std::exchange(works, false)) return;
+    seat_.attending.fetch_sub(1);
+    wake_worker_if_needed();
+  };
   const auto until = Clock::now() + kWatchInterval;
   const auto has_come = [&] { return operation.has_reached(waiter.options->until); };
   const auto is_over = [&] { return has_come() || waiter.has_ended; };
   while (!is_over() && Clock::now() < until) {
     const uint32_t seen = seat_.callers.peek();
+    if (works) read_log();
+    if (!policy_.is_on_one_host && tasks_.has_other_than(operation)) leave_to_workers();
     const bool has_worked = works && run_one_task(lock);
     if (has_come()) break;
     const auto now = Clock::now();
@@ -202,10 +213,7 @@ bool Executor::attend(Operation& operation, StallDetector::Waiter& waiter, Lock&
     seat_.callers.wait(seen, spin, std::min(left, nap));
     lock.lock();
   }
-  if (works) {
-    seat_.attending.fetch_sub(1);
-    wake_worker_if_needed();
-  }
+  leave_to_workers();
   return is_over();
 }
 

@@ -52,6 +52,7 @@ class Executor {
   bool attend(Operation& operation, StallDetector::Waiter& waiter, Lock& lock);
   bool has_work() const;
   void wake_worker_if_needed();
+  void read_log();
   bool run_one_task(Lock& lock);
 
   const ThreadPolicy policy_;

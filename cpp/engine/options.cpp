@@ -57,6 +57,7 @@ ThreadPolicy::ThreadPolicy(const Topology& topology, const Options& options) {
   const bool single_host = topology.host_count() == 1;
   const int cores_each = options.cores / topology.local_size();
   is_on_one_host = single_host;
+  callers_may_transfer = options.callers_may_transfer;
   // Copying through shared memory needs a core for each task; waiting for the network does not.
   concurrency = single_host ? std::clamp(cores_each, 1, options.lanes) : options.lanes;
   spin_of_callers = is_crowded(topology, options) ? Duration::zero() : kSpin;

@@ -33,6 +33,8 @@ struct Options {
 
   // Equal on all ranks. Unless 0, what an allreduce sends at a time, in place of the usual.
   size_t piece_bytes = 0;
+
+  bool callers_may_transfer = true;  // between hosts, on their own threads
 };
 
 // How a rank reaches the others, once they have found each other. The engine duplicates the
@@ -64,6 +66,7 @@ struct ThreadPolicy {
   ThreadPolicy(const Topology& topology, const Options& options);
 
   bool is_on_one_host;
+  bool callers_may_transfer;
   int concurrency;           // tasks that run at once
   Duration spin;             // before a waiting thread sleeps
   Duration spin_of_callers;  // the same, for one who will run the operation

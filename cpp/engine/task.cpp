@@ -33,6 +33,12 @@ std::deque<Task>::const_iterator TaskQueue::first_startable() const {
   return found != waiting_.end() && found->follows_all ? waiting_.end() : found;
 }
 
+bool TaskQueue::has_other_than(const Operation& operation) const {
+  return std::any_of(waiting_.begin(), waiting_.end(), [&](const Task& task) {
+    return task.operations.size() != 1 || task.operations[0].get() != &operation;
+  });
+}
+
 bool TaskQueue::can_start() const { return first_startable() != waiting_.end(); }
 
 std::optional<Task> TaskQueue::start() {

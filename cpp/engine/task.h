@@ -40,6 +40,7 @@ class TaskQueue {
   void finish(const Task& task);
 
   bool has_waiting() const { return !waiting_.empty(); }
+  bool has_other_than(const Operation& operation) const;  // waiting
   bool has_capacity() const { return busy_lanes_.size() < concurrency_; }
   bool is_idle() const { return waiting_.empty() && busy_lanes_.empty(); }
   bool is_full() const { return waiting_.size() + busy_lanes_.size() >= lanes_; }

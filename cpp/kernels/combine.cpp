@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "kernels/subnormals.h"
 #include "kernels/variants.h"
 
 namespace perseus {
@@ -18,6 +19,7 @@ constexpr size_t kFewestBypassing = 1024;  // elements, since it ends with a fen
 
 bool combine(const Recipe& recipe, const std::byte* const* sources, int source_count,
              std::byte* out, size_t count, Stores stores) {
+  const KeepSubnormals on_any_thread;
   const auto portably = [&](size_t first, size_t end) {
     if (first == end) return true;
     const bool finite = combine_portable(recipe, sources, source_count, out, first, end);

@@ -43,5 +43,23 @@ TEST(Deadline, APeerThatIsLateIsWaitedFor) {
   });
 }
 
+// A caller who runs a task hears no signal, so between hosts it must leave others' to the workers.
+TEST(Deadline, ACallerRunsNoTaskButItsOwnSmallOne) {
+  Job job({"", {0, 1}, 1});
+  Floats own{1}, other{2};
+  const OperationPtr small = job[0].submit(sum_of("small", own), true);
+  std::thread caller([&] { EXPECT_EQ(outcome(job[0], small), "done"); });
+  const std::thread::id callers = caller.get_id();
+  std::vector<OperationPtr> gathers;
+  for (int rank : {0, 1}) {
+    gathers.push_back(job[rank].submit(
+        allgather_calling("gather", [&] { EXPECT_NE(std::this_thread::get_id(), callers); })));
+  }
+  EXPECT_EQ(outcome(job[1], gathers[1]), "done");
+  EXPECT_EQ(outcome(job[1], sum_of("small", other)), "done");
+  caller.join();
+  EXPECT_EQ(own, Floats{3});
+}
+
 }  // namespace
 }  // namespace perseus
