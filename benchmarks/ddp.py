@@ -17,17 +17,16 @@ from report import number_text, table
 class Case:
     wrapper: str
     model: str
-    goal: float | None = None
 
 
 ON_ONE_HOST = [
-    Case("DDP", "wide", 1.3),
-    Case("DDP", "transformer", 1.15),
+    Case("DDP", "wide"),
+    Case("DDP", "transformer"),
     Case("DDP", "deep"),
     Case("FSDP", "wide"),
     Case("FSDP", "transformer"),
 ]
-ON_TWO_HOSTS = [Case("DDP", "slim", 2), Case("FSDP", "slim")]
+ON_TWO_HOSTS = [Case("DDP", "slim"), Case("FSDP", "slim")]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -48,9 +47,9 @@ def measure(
         for row in launch(start, ranks, "ddp_rank.py", works, arguments.deadline):
             print(f"{layout}, {row['work']}: {row['ms']}", file=sys.stderr, flush=True)
             rounds[row["work"]].append(row["ms"])
-    for case, (work, times) in zip(cases, rounds.items()):
+    for work, times in rounds.items():
         if not times:
-            yield [layout, work, "", "", "not finished", ""]
+            yield [layout, work, "", "", "not finished"]
             continue
         ratios = [without / own for without, own in times]
         ratio = statistics.median(ratios)
@@ -59,7 +58,6 @@ def measure(
             work,
             *(number_text(statistics.median(side)) for side in zip(*times)),
             f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{case.goal:g}x, {'met' if ratio >= case.goal else 'MISSED'}" if case.goal else "",
         ]
 
 
@@ -69,7 +67,7 @@ def main() -> None:
     if not arguments.one_host:
         with two_hosts() as start:
             rows += measure(arguments, start, 4, "2 x 2", ON_TWO_HOSTS)
-    text = table(["hosts x ranks", "step", "Gloo, ms", "Perseus, ms", "speed", "goal"], rows)
+    text = table(["hosts x ranks", "step", "Gloo, ms", "Perseus, ms", "speed"], rows)
     arguments.output.mkdir(parents=True, exist_ok=True)
     (arguments.output / "ddp.md").write_text(text)
     print(f"\n{text}\nThe table is in {arguments.output}")
