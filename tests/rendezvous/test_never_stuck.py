@@ -117,6 +117,7 @@ def _start_with_ever_more_room(culprit, room):
     is_culprit, errors, longest, count = hvd.rank() == culprit, [], 0, 0
     hvd.allreduce(torch.ones(1))  # streams connect at first use
     descriptors, threads = len(os.listdir("/proc/self/fd")), threading.active_count()
+    hvd.barrier()  # or another rank's shutdown would close streams before they are counted
     hvd.shutdown()
     while not hvd.is_initialized():
         started = time.monotonic()

@@ -24,7 +24,7 @@ _COMPRESS = {
 class Link(enum.Enum):
     """What carries a bucket."""
 
-    HOST = enum.auto()  # shared memory, and Gloo or MPI
+    HOST = enum.auto()  # shared memory, and the transport between hosts
     FAST_NCCL = enum.auto()  # inside a host, or on RDMA
     NCCL_ON_TCP = enum.auto()
 
