@@ -106,6 +106,7 @@ def test_sets_come_and_go_and_leak_no_files():
             assert pickle.loads(pickle.dumps(pair)).size() == 2
             assert not pair.included() or hvd.allreduce(torch.ones(1), process_set=pair) == 1
 
+    hvd.alltoall(torch.zeros(hvd.size(), 150_000))  # opens every stream to another host
     use_a_set()
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(3):
