@@ -42,7 +42,7 @@ class Tally {
     Index next;  // in its hash chain, the ready queue or the free list
   };
 
-  struct Header {
+  struct alignas(Row) Header {  // the rows follow it
     Index first_ready;
     Index last_ready;
     Index first_free;
