@@ -50,6 +50,11 @@ Descriptor Descriptor::adopt(int fd) {
   return Descriptor(fd);
 }
 
+Descriptor adopt_or_throw(int fd, const char* what) {
+  if (fd < 0) throw std::system_error(errno, std::generic_category(), what);
+  return Descriptor::adopt(fd);
+}
+
 Descriptor::Descriptor(int fd) : fd_(new int(fd)) { registry().open.insert(fd_.get()); }
 
 void Descriptor::Close::operator()(int* fd) const {

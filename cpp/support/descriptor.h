@@ -25,4 +25,7 @@ class Descriptor {
   std::unique_ptr<int, Close> fd_;
 };
 
+// Takes what a system call has returned, and throws if that is an error.
+Descriptor adopt_or_throw(int fd, const char* what);
+
 }  // namespace perseus

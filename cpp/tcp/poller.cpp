@@ -7,11 +7,6 @@
 
 namespace perseus {
 
-Descriptor adopt_or_throw(int fd, const char* what) {
-  if (fd < 0) throw std::system_error(errno, std::generic_category(), what);
-  return Descriptor::adopt(fd);
-}
-
 Poller::Poller() : epoll_(adopt_or_throw(epoll_create1(EPOLL_CLOEXEC), "making an epoll")) {}
 
 void Poller::dispatch() {

@@ -44,7 +44,4 @@ class Poller {
   std::unordered_map<int, Handler> handlers_;
 };
 
-// Takes what a system call has returned, and throws if that is an error.
-Descriptor adopt_or_throw(int fd, const char* what);
-
 }  // namespace perseus

@@ -10,8 +10,6 @@
 #include <memory>
 #include <system_error>
 
-#include "tcp/poller.h"
-
 namespace perseus {
 namespace {
 
