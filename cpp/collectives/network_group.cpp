@@ -33,23 +33,23 @@ void NetworkGroup::share_in_windows(const std::vector<Payload>& blocks, size_t l
   const size_t step = party_.capacity() / (2 * size());
   const auto cell = [&](size_t k, int member) { return (k % 2 * size() + member) * step; };
   const int me = party_.me();
-  party_.two_at_a_time((longest + step - 1) / step,
-                       [&](size_t k) {
-                         const Range own = blocks[me].window(k * step, step);
-                         blocks[me].read(own, party_.buffer() + cell(k, me));
-                         for (int member = 0; member < size(); ++member) {
-                           party_.send(member, cell(k, me), own.count);
-                           party_.receive(member, cell(k, member),
-                                          blocks[member].window(k * step, step).count);
-                         }
-                       },
-                       [&](size_t k) {
-                         for (int member = 0; member < size(); ++member) {
-                           const Range window = blocks[member].window(k * step, step);
-                           if (member != me)
-                             blocks[member].write(window, party_.buffer() + cell(k, member));
-                         }
-                       });
+  const auto start = [&](size_t k) {
+    const Range own = blocks[me].window(k * step, step);
+    blocks[me].read(own, party_.buffer() + cell(k, me));
+    for (int member = 0; member < size(); ++member) {
+      party_.send(member, cell(k, me), own.count);
+      party_.receive(member, cell(k, member), blocks[member].window(k * step, step).count);
+    }
+    return party_.start();
+  };
+  Party::Exchange current = start(0);
+  for (size_t k = 0; k * step < longest; ++k) {
+    party_.finish(std::exchange(current, start(k + 1)));  // which is empty after the last
+    for (int member = 0; member < size(); ++member) {
+      const Range window = blocks[member].window(k * step, step);
+      if (member != me) blocks[member].write(window, party_.buffer() + cell(k, member));
+    }
+  }
 }
 
 // Pieces flow down a tree. A long block takes a chain, in which each link carries it once.

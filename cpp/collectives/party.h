@@ -48,17 +48,6 @@ class Party {
   // the order of their members' places, and `offset_of(size())` is their end.
   Exchange disseminate(const std::function<size_t(int place)>& offset_of);
 
-  // `fill(k)` adds to exchange k, and `take(k)` follows its end. The next is under way meanwhile.
-  template <typename Fill, typename Take>
-  void two_at_a_time(size_t count, Fill fill, Take take) {
-    Exchange earlier = {};
-    for (size_t k = 0; k <= count; ++k) {
-      if (k < count) fill(k);
-      finish(std::exchange(earlier, start()));
-      if (k > 0) take(k - 1);
-    }
-  }
-
  private:
   Exchanger& exchanger_;
   std::vector<int> ranks_;
