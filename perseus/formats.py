@@ -46,6 +46,13 @@ def number(low: float, high: float) -> Format:
     return Format(f"a number from {low:g} to {high:g}", parse)
 
 
+def one_of(*numbers: int) -> Format:
+    def parse(text: str) -> int:
+        return numbers[numbers.index(int(text))]
+
+    return Format(", ".join(map(str, numbers)), parse)
+
+
 def _parse_names(text: str) -> tuple[str, ...]:
     names = tuple(text.replace(",", " ").split())
     if not names:

@@ -22,6 +22,7 @@ from perseus.formats import (
     integer,
     number,
     numbered,
+    one_of,
     or_word,
     switch,
 )
@@ -97,6 +98,10 @@ _HALVES = "0 (off), 1 (FP16) or 2 (BF16)"
 _POWER_SGD = numbered("0 (off), 1 (plain) or 2 (batched)", *PowerSgd)
 
 AUTO = "auto"
+_BITS = or_word(one_of(32, 16, 8, 4), AUTO)
+
+# Whoever sets one of these fields gets a cast to 16 bits, or FP32, in place of blocks.
+OF_CASTS = ("wire", "half", "gradient_scale")
 
 
 def _variable(name: str, form: Format, default: Any, *, shared: bool = True) -> Any:
@@ -176,6 +181,10 @@ class Settings:
         "HOROVOD_LOG_LEVEL", choice(LogLevel), LogLevel.INFO, shared=False
     )
     no_mpi_threads: bool = _variable("HOROVOD_MPI_THREADS_DISABLE", FLAG, False, shared=False)
+    wire_bits: int | str = _variable("PERSEUS_WIRE_BITS", _BITS, 16)
+    local_steps: int = _variable("PERSEUS_LOCAL_STEPS", integer(0, 10**6), 0)
+    outer_lr: float = _variable("PERSEUS_OUTER_LR", number(1e-6, 10), 0.7)
+    outer_momentum: float = _variable("PERSEUS_OUTER_MOMENTUM", number(0, 0.999), 0.9)
 
     # By field, the text of each variable that was set, and its name if that is a synonym.
     given: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
@@ -186,6 +195,23 @@ class Settings:
         """The variables in force that keep part of a step's gradients for a later one."""
         fields = ("accumulated_steps", "downsampling", "power_sgd")
         return [variable_of(name) for name in fields if self.is_on(name)]
+
+    @property
+    def uses_blocks(self) -> bool:
+        """Whether `wire_bits` says how gradients travel, and not the fields of casts."""
+        return "wire_bits" in self.given or self.given.keys().isdisjoint(OF_CASTS)
+
+    @property
+    def bits_of_fsdp(self) -> int:
+        """Its gradients are compressed only on request, and it has no pass to measure."""
+        if "wire_bits" not in self.given:
+            return 32
+        return 16 if self.wire_bits == AUTO else int(self.wire_bits)
+
+    @property
+    def state_variables(self) -> list[str]:
+        """The variables in force under which a reducer has to know of each step."""
+        return self.residual_variables + [variable_of("local_steps")] * self.is_on("local_steps")
 
     def is_on(self, field: str) -> bool:
         return bool(getattr(self, field) != FIELDS[field].default)
@@ -207,10 +233,15 @@ class Settings:
             return f"{quote(self.given[field])} (as {self.synonyms[field]})"
         return quote(self.given[field]) if field in self.given else "unset"
 
+    def _shared_value(self, field: str) -> Any:
+        """To set one of the wire's variables says more than its value does."""
+        is_unset = field in (*OF_CASTS, "wire_bits") and field not in self.given
+        return None if is_unset else getattr(self, field)
+
     def shared_values(self) -> dict[str, tuple[Any, str]]:
         """By variable, the value that all ranks must have, and how it came about here."""
         return {
-            field.metadata["variable"]: (getattr(self, name), self._origin(name))
+            field.metadata["variable"]: (self._shared_value(name), self._origin(name))
             for name, field in FIELDS.items()
             if field.metadata["shared"]
         }
@@ -225,7 +256,8 @@ FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.m
 OF_GRADIENTS = (
     "wire", "half", "gradient_scale", "no_lane_tuning", "bucket_count", "accumulated_steps",
     "downsampling", "momentum", "replays", "power_sgd", "power_sgd_rank", "power_sgd_start",
-    "fused_optimizer", "replica_check", "replica_check_steps", "tunes",
+    "fused_optimizer", "replica_check", "replica_check_steps", "tunes", "wire_bits", "local_steps",
+    "outer_lr", "outer_momentum",
 )  # fmt: skip
 
 # How perseusrun tells its ranks where to meet.
@@ -308,6 +340,13 @@ def _require_sense(found: Settings, environment: Mapping[str, str]) -> None:
 
     if found.power_sgd and found.downsampling > 1:
         refuse("power_sgd", "downsampling", "each decides which part of a gradient waits")
+    is_plain = found.wire_bits == 32 and found.wire is Wire.UNCOMPRESSED
+    for field in (each for each in OF_CASTS if {each, "wire_bits"} <= found.given.keys()):
+        if not is_plain:
+            refuse("wire_bits", field, "each chooses the wire format")
+    for field in ("accumulated_steps", "downsampling", "power_sgd") if found.local_steps else ():
+        if found.is_on(field):
+            refuse("local_steps", field, "under local steps no gradient crosses the network")
     if found.two_networks and found.lanes == 1:
         refuse("two_networks", "lanes", "each network needs a lane")
     if found.two_networks and found.gpu_transport is GpuTransport.CPU:

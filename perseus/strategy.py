@@ -15,11 +15,12 @@ _FIELDS_IN_CODE = (
     *("wire", "half", "gradient_scale", "nan_check", "lanes", "no_lane_tuning", "bucket_count"),
     *("mode", "accumulated_steps", "downsampling", "momentum", "power_sgd", "power_sgd_rank"),
     *("power_sgd_start", "replays", "tunes", "fused_optimizer", "timeout", "perf_check_steps"),
-    *("replica_check", "replica_check_steps"),
+    *("replica_check", "replica_check_steps", "wire_bits", "local_steps", "outer_lr"),
+    "outer_momentum",
 )
 
 # Left out, these are tuned or depend on the route. So any value but None pins them.
-_OPEN_BY_DEFAULT = ("wire", "lanes", "mode")
+_OPEN_BY_DEFAULT = ("wire", "wire_bits", "lanes", "mode")
 
 _applied: dict[str, str] = {}  # by field, in the words of its variable
 
@@ -28,8 +29,9 @@ class Strategy(Settings):
     """Sets in code what the variables set. Each keyword is a field of docs/settings.md.
 
     A variable that is set wins, so a run can be changed without an edit. A field that is left out,
-    None or at its default is as if its variable were unset. Any value of `wire`, `lanes` or `mode`
-    pins that field, which is otherwise chosen for the job. Enumerations also take their names.
+    None or at its default is as if its variable were unset. Any value of `wire`, `wire_bits`,
+    `lanes` or `mode` pins that field, which is otherwise chosen for the job. Enumerations also take
+    their names.
     """
 
     def __init__(self, **chosen: Any) -> None:
@@ -90,11 +92,17 @@ def _in_words(name: str, value: Any) -> str:
     return str(int(value) if isinstance(value, int) else value)
 
 
+def _has_rival(name: str) -> bool:
+    """Whether a variable chooses the wire format in the other of the two ways."""
+    rivals = {"wire_bits": settings.OF_CASTS, **dict.fromkeys(settings.OF_CASTS, ("wire_bits",))}
+    return any(settings.is_set(os.environ, each) for each in rivals.get(name, ()))
+
+
 def environment() -> dict[str, str]:
     """The process's variables, with the strategy's where those say nothing."""
     merged = dict(os.environ)
     for name, text in _applied.items():
-        if not settings.is_set(os.environ, name):
+        if not (settings.is_set(os.environ, name) or _has_rival(name)):
             merged[settings.variable_of(name)] = text
     return merged
 
@@ -104,7 +112,10 @@ def overruled() -> list[str]:
     return [
         f"Strategy's {name}"
         for name, text in _applied.items()
-        if settings.is_set(os.environ, name)
-        and settings.read_or_none(os.environ, name)
-        != settings.read_one({settings.variable_of(name): text}, name)
+        if _has_rival(name)
+        or (
+            settings.is_set(os.environ, name)
+            and settings.read_or_none(os.environ, name)
+            != settings.read_one({settings.variable_of(name): text}, name)
+        )
     ]

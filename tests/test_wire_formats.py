@@ -1,12 +1,14 @@
-"""16-bit gradients, their scale, and the bytes that cross the link."""
+"""Gradients that are cast to 16 bits, their scale, and the bytes that cross the link."""
+
+import warnings
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import perseus.torch.horovod as hvd
 from support import gpu
+from support.feed import reduced
 from support.jobs import FOUR_RANKS, MPI_HOSTS, TCP_HOSTS, THREE_RANKS, TWO_RANKS
 from support.reference import all_values, assert_rounded, bits, values, widened
 
@@ -15,11 +17,14 @@ FP16_EPSILON = 2.0**-10
 # Each sends FP16 on some hop.
 COMPRESSING = {
     "one host": (THREE_RANKS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
-    "TCP, unset": (TCP_HOSTS, {}),
-    "TCP, flat": (TCP_HOSTS, {"PERSEUS_ALLREDUCE_MODE": "0"}),
+    "TCP, by its scale": (TCP_HOSTS, {"PERSEUS_ALLREDUCE_GRADIENT_SCALE": "10"}),
+    "TCP, flat": (TCP_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2", "PERSEUS_ALLREDUCE_MODE": "0"}),
     "MPI, everywhere": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "0"}),
     "MPI, mixed": (MPI_HOSTS, {"PERSEUS_ALLREDUCE_DTYPE": "2"}),
-    "GPU, NCCL, unset": (THREE_RANKS, gpu.variables(hosts=[0, 0, 1], seed=5)),
+    "GPU, NCCL, by its scale": (
+        THREE_RANKS,
+        {"PERSEUS_ALLREDUCE_GRADIENT_SCALE": "10", **gpu.variables(hosts=[0, 0, 1], seed=5)},
+    ),
     "GPU, NCCL, mixed on uneven hosts": (
         FOUR_RANKS,
         {"PERSEUS_ALLREDUCE_DTYPE": "2", **gpu.variables(hosts=[0, 1, 1, 1], seed=6, lazy=1)},
@@ -31,19 +36,6 @@ COMPRESSING = {
 @pytest.fixture(scope="module", params=COMPRESSING)
 def kind_of_job(request):
     return COMPRESSING[request.param]
-
-
-def reduced(*own_gradients, **options):
-    """What an optimizer makes of each gradient, one a step."""
-    weight = nn.Parameter(torch.zeros_like(own_gradients[0]))
-    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0), **options)
-    results = []
-    for gradient in own_gradients:
-        optimizer.zero_grad()
-        weight.backward(gradient.clone())
-        optimizer.synchronize()
-        results.append(weight.grad)
-    return results
 
 
 def assert_within_fp16(found, everyone):
@@ -176,7 +168,7 @@ def test_compression_argument_overrides_the_variable(pools):
         (MPI_HOSTS, "1", "1", 4),
         (MPI_HOSTS, "2", "", 2),
         (TCP_HOSTS, "1", "", 4 * 4 / 3),
-        (TCP_HOSTS, "", "", 2 * 4 / 3),
+        (TCP_HOSTS, "2", "", 2 * 4 / 3),
         (TCP_HOSTS, "1", "0", 4 * 6 / 4),
         (TCP_HOSTS, "0", "0", 2 * 6 / 4),
     ],
@@ -186,3 +178,26 @@ def test_bytes_on_the_link(pools, get_network, shape, dtype, mode, bytes_per_ele
     host, count = get_network().hosts[1], 4_000_000
     sent = host.bytes_sent_by(job.run, lambda: reduced(torch.ones(count)) and None)["eth0"]
     assert sent / count == pytest.approx(bytes_per_element, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("variables", "sizes", "words"),
+    [
+        ({"PERSEUS_ALLREDUCE_DTYPE": "0"}, [1e5] * 40, "often overflow"),
+        ({"AIAK_FP16_COMPRESSION": "1"}, [1e-8] * 40, "flush to zero"),
+        ({"PERSEUS_ALLREDUCE_DTYPE": "0"}, [1] * 20 + [1e-8] * 70, "flush to zero"),
+        ({"PERSEUS_ALLREDUCE_DTYPE": "0"}, [1e5, 1e5, np.inf, np.inf, *[1] * 40], None),
+        ({"AIAK_FP16_COMPRESSION": "2"}, [1e5] * 5 + [1e-8] * 5, None),
+        ({"PERSEUS_ALLREDUCE_DTYPE": "2"}, [1e-8] * 10, None),
+    ],
+    ids=["large", "small", "small later", "rarely large", "BF16", "not cast in one host"],
+)
+def test_a_scale_that_does_not_fit_draws_one_warning(pools, variables, sizes, words):
+    def reduce():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            reduced(*(values(hvd.rank(), (999,)) * size for size in sizes))
+        return [str(each.message) for each in caught]
+
+    first, second = pools[TWO_RANKS].configure(**variables).run(reduce)
+    assert [words in each for each in first + second] == [True] * bool(words)

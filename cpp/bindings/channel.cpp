@@ -13,6 +13,7 @@ namespace {
 using Address = uintptr_t;
 using Shape = std::vector<int64_t>;
 using Counts = std::vector<size_t>;
+using Noises = std::vector<block::Noise>;  // for each segment; or none
 
 std::byte* pointer(Address address) { return reinterpret_cast<std::byte*>(address); }
 
@@ -28,8 +29,9 @@ Request request_for(Kind kind, std::string name, std::string type_name = {}, Sha
 // What reductions with the same arguments share, so that Python converts it once.
 Request make_reduction(std::string type_name, DType type, ReduceOp op, bool average, Adasum adasum,
                        double prescale, double postscale, Compress compress, DType compressed_type,
-                       double compression_scale, bool check_finite, std::optional<int> lanes,
-                       bool is_flat, bool has_short_pieces, bool is_gradient, bool is_native) {
+                       double compression_scale, int block_bits, bool check_finite,
+                       std::optional<int> lanes, bool has_short_pieces, bool is_gradient,
+                       bool is_native) {
   Request request = request_for(Kind::Allreduce, {}, std::move(type_name));
   request.type = type;
   request.op = op;
@@ -40,9 +42,9 @@ Request make_reduction(std::string type_name, DType type, ReduceOp op, bool aver
   request.compress = compress;
   request.compressed_type = compressed_type;
   request.compression_scale = compression_scale;
+  request.block_bits = block_bits;
   request.check_finite = check_finite;
   request.lanes = lanes.value_or(kAllLanes);
-  request.is_flat = is_flat;
   request.has_short_pieces = has_short_pieces;
   request.is_gradient = is_gradient;
   request.is_native = is_native;
@@ -68,11 +70,13 @@ auto submit_vote(Channel& channel, Request request, std::string name, py::bytear
 
 auto submit_bucket(Channel& channel, Request request, std::string name,
                    const std::vector<Address>& in, const std::vector<Address>& out,
-                   const Counts& counts, Place place, py::object owners, bool in_order) {
+                   const Counts& counts, const Noises& noises, Place place, py::object owners,
+                   bool in_order) {
   request.name = std::move(name);
   request.shape = {0};
   for (size_t i = 0; i < in.size(); ++i) {
-    request.segments.push_back({pointer(in[i]), pointer(out.at(i)), counts.at(i)});
+    request.segments.push_back(
+        {pointer(in[i]), pointer(out.at(i)), counts.at(i), noises.empty() ? 0 : noises.at(i)});
     request.shape[0] += static_cast<int64_t>(counts[i]);
   }
   if (!in_order)
@@ -83,13 +87,14 @@ auto submit_bucket(Channel& channel, Request request, std::string name,
 }
 
 auto submit_reducescatter(Channel& channel, Request request, std::string name, Shape shape,
-                          Address in, Address out, const Counts& counts, size_t own, Place place,
-                          py::object owners, bool wait) {
+                          Address in, Address out, const Counts& counts, size_t own,
+                          block::Noise noise, Place place, py::object owners, bool wait) {
   request.kind = Kind::ReduceScatter;
   request.name = std::move(name);
   request.shape = std::move(shape);
   for (size_t count : counts) {
-    request.segments.push_back({pointer(in), nullptr, count});
+    request.segments.push_back({pointer(in), nullptr, count, noise});
+    noise += count;
     in += count * size_of(request.type);
   }
   request.segments.at(own).out = pointer(out);
@@ -223,8 +228,8 @@ void define_channel(py::module_& module) {
   py::class_<Request>(module, "Reduction")
       .def(py::init(&make_reduction), arg("type_name"), arg("type"), arg("op"), arg("average"),
            arg("adasum"), arg("prescale"), arg("postscale"), arg("compress"),
-           arg("compressed_type"), arg("compression_scale"), arg("check_finite"), arg("lanes"),
-           arg("is_flat"), arg("has_short_pieces"), arg("is_gradient"), arg("is_native"));
+           arg("compressed_type"), arg("compression_scale"), arg("block_bits"), arg("check_finite"),
+           arg("lanes"), arg("has_short_pieces"), arg("is_gradient"), arg("is_native"));
   py::class_<Handle>(module, "Handle")
       .def("is_finished", &Handle::is_finished)
       .def("is_done", &Handle::is_done)

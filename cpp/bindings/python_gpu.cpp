@@ -33,6 +33,7 @@ GpuOptions gpu_options_from(py::handle setup) {
   options.transport = static_cast<GpuTransport>(setup.attr("transport").cast<int>());
   options.two_level = setup.attr("two_level").cast<bool>();
   options.two_networks = setup.attr("two_networks").cast<bool>();
+  options.sends_blocks = setup.attr("sends_blocks").cast<bool>();
   options.fits_lanes = setup.attr("fits_lanes").cast<bool>();
   options.prepare_nccl = [setup] {
     return call_python([&] {

@@ -26,26 +26,24 @@ void Cells::alltoall(const std::vector<Segment>& sends, const std::vector<Segmen
 
 void Cells::reduce_scatter(const std::vector<Segment>& blocks, const Reduction& reduction) {
   const int members = static_cast<int>(blocks.size());
-  const Codec codec = Codec::exact(reduction);
-  const size_t width = codec.wire_size();
-  const size_t step = cell_bytes() / width;
+  const Codec codec = Codec::safe(reduction);
+  const size_t width = size_of(reduction.type);
+  const size_t step = cell_bytes() / width / codec.grain() * codec.grain();
   Lengths sent(members);
   std::vector<const std::byte*> sources(members);
-  const bool packs_own = reduction.prescale != 1;  // or else it is read where it lies
+  const bool packs_own = reduction.prescale != 1 || codec.blocks;  // or it is read where it lies
   for (size_t first = 0, longest = longest_of(blocks); first < longest; first += step) {
     for (int member = 0; member < members; ++member) {
       Segment send = stretch_of(blocks[member], first, step, width);
-      sent[member] = send.count * width;
+      sent[member] = codec.bytes_for(send.count);
       if (member == own_index() && !packs_own) continue;
-      Payload payload;
-      payload.add(send);
-      payload.pack({0, send.count}, codec.pack, cell_to(member));
+      codec.encode(Payload(send), {0, send.count}, own_index(), cell_to(member));
     }
-    const Segment own = stretch_of(blocks[own_index()], first, step, width);
-    swap_cells(sent, Lengths(members, own.count * width));
+    Segment own = stretch_of(blocks[own_index()], first, step, width);
+    swap_cells(sent, Lengths(members, codec.bytes_for(own.count)));
     for (int member = 0; member < members; ++member) sources[member] = cell_from(member);
     if (!packs_own) sources[own_index()] = own.in;
-    combine(codec.reduce, sources.data(), members, own.out, own.count);
+    codec.fold_into_outputs(Payload(own), {0, own.count}, sources.data(), members);
   }
 }
 

@@ -2,8 +2,7 @@
 
 #include <vector>
 
-#include "collectives/payload.h"
-#include "collectives/reduction.h"
+#include "collectives/codec.h"
 
 namespace perseus {
 

@@ -18,7 +18,7 @@ enum class Kind : uint8_t {
   Join
 };
 
-// Where gradients travel in 16 bits.
+// Where gradients travel in fewer bits. Blocks are only ever used between hosts.
 enum class Compress : uint8_t { Nowhere, BetweenHosts, Everywhere };
 
 constexpr int kAllLanes = std::numeric_limits<int>::max();

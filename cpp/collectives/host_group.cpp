@@ -25,7 +25,7 @@ void HostGroup::allreduce(const Payload& payload, const Reduction& reduction) {
   for (size_t first = 0; first < payload.count(); first += step) {
     const Range chunk = payload.window(first, step);
     backoff_.reduce(reduction, first, [&](const Codec& codec) {
-      if (codec.lossy) return reduce_in_slices(payload, chunk, codec);
+      if (codec.may_overflow) return reduce_in_slices(payload, chunk, codec);
       if (whole) {
         reduce_whole(payload, chunk, codec, direct);
       } else if (direct) {
@@ -61,7 +61,7 @@ bool HostGroup::reduce_in_slices(const Payload& payload, Range chunk, const Code
   const size_t offset = own.first * codec.wire_size();
   const bool finite =
       combine(codec.reduce, incoming_at(offset), ranks, results_of(me) + offset, own.count);
-  if (!slots_.meet(finite || !codec.lossy)) return false;
+  if (!slots_.meet(finite || !codec.may_overflow)) return false;
   for (int owner = 0; owner < ranks; ++owner) collect(payload, chunk, codec, owner);
   return true;
 }

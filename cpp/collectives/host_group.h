@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "collectives/backoff.h"
 #include "collectives/cells.h"
 #include "transport/shared_slots.h"
 

@@ -38,15 +38,19 @@ Lane::Lane(const Topology& topology, SharedSlots slots, std::unique_ptr<Exchange
 }
 
 void Lane::allreduce(const Payload& payload, Reduction reduction, Compress where) {
-  // A 16-bit tensor is not compressed, but its FP32 partial sums are, between hosts.
+  // A tensor of 16 bits may not shrink, but its FP32 partial sums do, between hosts.
   const auto between_hosts = where == Compress::Nowhere ? std::nullopt : reduction.compression;
-  const bool flat = exchanger_ && (!two_level_ || reduction.is_flat);
+  const bool flat = exchanger_ && !two_level_;
   const bool first_hop_compressed =
-      flat ? where != Compress::Nowhere : where == Compress::Everywhere;
-  if (!first_hop_compressed || reduction.type != DType::Float32) reduction.compression.reset();
-  if (flat) return everyone_->pipeline().allreduce(payload, reduction);
+      between_hosts && between_hosts->shrinks(reduction.type) &&
+      (flat || (where == Compress::Everywhere && !between_hosts->block_bits));
+  if (!first_hop_compressed) reduction.compression.reset();
   if (!exchanger_) return host_.allreduce(payload, reduction);
-  two_levels_->allreduce(payload, reduction, between_hosts);
+  const bool has_blocks =
+      flat ? reduction.block_bits() : between_hosts && between_hosts->block_bits;
+  const Payload spread = has_blocks ? payload.in_blocks() : Payload();
+  if (flat) return everyone_->pipeline().allreduce(has_blocks ? spread : payload, reduction);
+  two_levels_->allreduce(has_blocks ? spread : payload, reduction, between_hosts);
 }
 
 void Lane::share(const std::vector<Payload>& blocks) {
@@ -92,7 +96,9 @@ void Lane::alltoall(std::vector<Segment> sends, std::vector<Segment> receives, s
   if (everyone_) everyone_->alltoall(sends, receives, longest);
 }
 
-void Lane::reduce_scatter(const std::vector<Segment>& blocks, const Reduction& reduction) {
+void Lane::reduce_scatter(const std::vector<Segment>& blocks, Reduction reduction) {
+  const bool shrinks = reduction.block_bits() && reduction.compression->shrinks(reduction.type);
+  if (!exchanger_ || !(shrinks || two_level_)) reduction.compression.reset();
   if (!exchanger_) return host_.reduce_scatter(blocks, reduction);
   if (!two_level_) return everyone_->reduce_scatter(blocks, reduction);
   scatter_->run(blocks, reduction);

@@ -34,9 +34,9 @@ class Lane {
   void share(const std::vector<Payload>& blocks);
   void share(std::vector<Segment> blocks);
 
-  // As in Cells.
+  // As in Cells. Of the kinds of compression, a reduce-scatter has only blocks.
   void alltoall(std::vector<Segment> sends, std::vector<Segment> receives, size_t longest);
-  void reduce_scatter(const std::vector<Segment>& blocks, const Reduction& reduction);
+  void reduce_scatter(const std::vector<Segment>& blocks, Reduction reduction);
 
   // Every rank's message, by rank.
   std::vector<std::string> gather(const std::string& message);

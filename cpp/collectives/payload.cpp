@@ -1,6 +1,7 @@
 #include "collectives/payload.h"
 
 #include <cstring>
+#include <utility>
 
 #include "support/bell.h"
 #include "support/mapping.h"
@@ -20,9 +21,16 @@ Range slice_of(size_t count, int parts, int index) {
   return {first, std::min(each, count - first)};
 }
 
+Payload Payload::in_blocks() const {
+  Payload spread(check_finite_);
+  spread.grain_ = block::kValues;
+  spread.add(*this);
+  return spread;
+}
+
 void Payload::add(Segment& segment) {
   if (segment.count == 0) return;
-  ends_.push_back(count() + segment.count);
+  ends_.push_back(count() + round_up(segment.count, grain_));
   segments_.push_back(&segment);
 }
 
@@ -30,29 +38,17 @@ void Payload::add(const Payload& other) {
   for (Segment* segment : other.segments_) add(*segment);
 }
 
-// Calls visit(segment, first element within it, elements) for each piece of the range.
-template <typename Visit>
-void Payload::for_each(Range range, Visit visit) const {
-  size_t index = std::upper_bound(ends_.begin(), ends_.end(), range.first) - ends_.begin();
-  for (size_t at = range.first, end = at + range.count; at < end; ++index) {
-    Segment& segment = *segments_[index];
-    const size_t count = std::min(end, ends_[index]) - at;
-    visit(segment, at - (ends_[index] - segment.count), count);
-    at += count;
-  }
-}
-
 void Payload::pack(Range range, const Recipe& recipe, std::byte* buffer) const {
   const bool just_copy = is_copy(recipe) && !check_finite_;
-  for_each(range, [&](Segment& segment, size_t first, size_t count) {
-    const std::byte* const in = segment.in + first * size_of(recipe.from);
+  for_each(range, [&](Segment& segment, Range part, size_t at) {
+    const std::byte* const in = segment.in + part.first * size_of(recipe.from);
+    std::byte* const packed = buffer + at * size_of(recipe.to);
     if (just_copy) {
-      std::memcpy(buffer, in, count * size_of(recipe.from));
-    } else if (!convert(recipe, in, buffer, count) && check_finite_) {
+      std::memcpy(packed, in, part.count * size_of(recipe.from));
+    } else if (!convert(recipe, in, packed, part.count) && check_finite_) {
       // The scale or the cast may be what overflowed.
-      segment.in_is_finite &= all_finite(recipe.from, in, count);
+      segment.in_is_finite &= all_finite(recipe.from, in, part.count);
     }
-    buffer += count * size_of(recipe.to);
   });
 }
 
@@ -74,7 +70,14 @@ bool Payload::outputs_overlap(size_t width) const {
 void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffers, int buffer_count,
                      int own, Stores stores) const {
   const bool just_copy = buffer_count == 1 && is_copy(recipe) && !check_finite_;
-  for_each(range, [&](Segment& segment, size_t first, size_t count) {
+  size_t reached = 0;
+  for_each(range, [&](Segment& segment, Range part, size_t at) {
+    const auto [first, count] = part;
+    const size_t onward = at - std::exchange(reached, at);
+    if (stores.copy) stores.copy += onward * size_of(recipe.to);
+    for (int i = 0; i < buffer_count; ++i) {
+      if (i != own) buffers[i] += onward * size_of(recipe.from);
+    }
     std::byte* const out = segment.out + first * size_of(recipe.to);
     if (own >= 0) buffers[own] = segment.in + first * size_of(recipe.from);
     const Stores these{stores.copy, stores.bypass_caches && segment.in != segment.out};
@@ -83,15 +86,12 @@ void Payload::unpack(Range range, const Recipe& recipe, const std::byte** buffer
     } else if (!combine(recipe, buffers, buffer_count, out, count, these) && check_finite_) {
       segment.out_is_finite = false;
     }
-    if (stores.copy) stores.copy += count * size_of(recipe.to);
-    for (int i = 0; i < buffer_count; ++i) buffers[i] += count * size_of(recipe.from);
   });
 }
 
 void Payload::read(Range range, std::byte* buffer) const {
-  for_each(range, [&](Segment& segment, size_t first, size_t count) {
-    std::memcpy(buffer, segment.out + first, count);
-    buffer += count;
+  for_each(range, [&](Segment& segment, Range part, size_t at) {
+    std::memcpy(buffer + at, segment.out + part.first, part.count);
   });
 }
 

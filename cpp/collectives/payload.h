@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "kernels/block_math.h"
 #include "kernels/combine.h"
 
 namespace perseus {
@@ -13,9 +14,12 @@ struct Segment {
   const std::byte* in = nullptr;
   std::byte* out = nullptr;
   size_t count = 0;
+  block::Noise noise = 0;  // of its first block. Ranks need not agree on it.
   // Filled in by a payload that checks.
   bool in_is_finite = true;
   bool out_is_finite = true;
+
+  block::Noise noise_at(size_t first) const { return noise + first / block::kValues; }
 };
 
 struct Range {
@@ -28,7 +32,7 @@ inline Segment stretch_of(const Segment& segment, size_t first, size_t limit, si
   if (first >= segment.count) return {};
   return {segment.in ? segment.in + first * width : nullptr,
           segment.out ? segment.out + first * width : nullptr,
-          std::min(limit, segment.count - first)};
+          std::min(limit, segment.count - first), segment.noise_at(first)};
 }
 
 inline size_t longest_of(const std::vector<Segment>& segments) {
@@ -45,6 +49,10 @@ Range slice_of(size_t count, int parts, int index);
 class Payload {
  public:
   explicit Payload(bool check_finite = false) : check_finite_(check_finite) {}
+  explicit Payload(Segment& only) : Payload() { add(only); }
+
+  // The same, with gaps such that each segment begins a block. They count as elements.
+  Payload in_blocks() const;
 
   void add(Segment& segment);
   void add(const Payload& other);
@@ -76,11 +84,21 @@ class Payload {
     return {first, first < count() ? std::min(limit, count() - first) : 0};
   }
 
- private:
+  // Calls visit(segment, its part of the range, where that begins in the range). A range must not
+  // begin in a gap.
   template <typename Visit>
-  void for_each(Range range, Visit visit) const;
+  void for_each(Range range, Visit visit) const {
+    size_t index = std::upper_bound(ends_.begin(), ends_.end(), range.first) - ends_.begin();
+    for (size_t at = 0; at < range.count; at = ends_[index++] - range.first) {
+      Segment& segment = *segments_[index];
+      const size_t first = range.first + at - (index > 0 ? ends_[index - 1] : 0);
+      visit(segment, Range{first, std::min(segment.count - first, range.count - at)}, at);
+    }
+  }
 
+ private:
   bool check_finite_;
+  size_t grain_ = 1;
   std::vector<Segment*> segments_;
   std::vector<size_t> ends_;
 };

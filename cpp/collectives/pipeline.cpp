@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "support/bell.h"
+#include "support/mapping.h"
 
 namespace perseus {
 namespace {
@@ -78,38 +79,45 @@ void Pipeline::end(size_t k) {
 }
 
 void Pipeline::send_own_values(Flight& flight) {
-  const size_t width = flight.codec.wire_size();
-  const size_t bytes = flight.piece.count * width;
-  flight.method = method_for(flight.piece.count, width);
-  flight.payload->pack(flight.piece, flight.codec.pack, party_.buffer() + flight.region);
+  const Codec& codec = flight.codec;
+  flight.method = method_for(flight);
+  codec.encode(*flight.payload, flight.piece, party_.me(), party_.buffer() + flight.region);
   if (flight.method == Method::Relayed) return reduce_by_relays(flight);
   if (flight.method == Method::Whole) {
+    const size_t bytes = codec.bytes_for(flight.piece.count);
     flight.exchange = party_.disseminate([&](int place) { return flight.region + place * bytes; });
     return;
   }
+  const size_t own_bytes = codec.bytes_for(part_of(flight, party_.me()).count);
   for (int member = 0; member < party_.size(); ++member) {
     const Range theirs = part_of(flight, member);
-    party_.send(member, flight.region + theirs.first * width, theirs.count * width);
-    party_.receive(member, inbox(flight, member), part_of(flight, party_.me()).count * width);
+    party_.send(member, flight.offset_of(theirs), codec.bytes_for(theirs.count));
+    party_.receive(member, inbox(flight, member), own_bytes);
   }
   flight.exchange = party_.start();
 }
 
-Pipeline::Method Pipeline::method_for(size_t count, size_t width) const {
+// Among more than two, a sum in blocks is always encoded again, by one member. So its bits depend
+// neither on the size of a piece, nor on the members having the same noise.
+Pipeline::Method Pipeline::method_for(const Flight& flight) const {
   const size_t members = party_.size(), room = 2 * piece_bytes_;
   if (members == 2) return Method::Whole;  // which then moves the same bytes
-  if (party_.is_small(members * count * width) && members * count * width <= room)
-    return Method::Whole;
-  const size_t each = (count + members - 1) / members * width;
+  const size_t all = members * flight.codec.bytes_for(flight.piece.count);
+  if (party_.is_small(all) && all <= room && !flight.codec.blocks) return Method::Whole;
+  const size_t each = flight.codec.bytes_for(relayed_count(flight));
   return party_.prefers_relays(each) && 3 * members * each <= room ? Method::Relayed
                                                                    : Method::Sliced;
+}
+
+size_t Pipeline::relayed_count(const Flight& flight) const {
+  return round_up((flight.piece.count + party_.size() - 1) / party_.size(), flight.codec.grain());
 }
 
 // Leaves the result where the piece was.
 void Pipeline::reduce_by_relays(const Flight& flight) {
   const int members = party_.size();
-  const size_t count = (flight.piece.count + members - 1) / members;
-  const size_t each = count * flight.codec.wire_size(), results = flight.region + members * each;
+  const size_t count = relayed_count(flight);
+  const size_t each = flight.codec.bytes_for(count), results = flight.region + members * each;
   const auto block_at = [&](int place) {
     return party_.buffer() + flight.region + party_.member_at(place) * each;
   };
@@ -117,7 +125,9 @@ void Pipeline::reduce_by_relays(const Flight& flight) {
   for (int place = 0; place < members; ++place) {
     sources_[party_.member_at(place)] = block_at(members - place);
   }
-  combine(flight.codec.reduce, sources_.data(), members, party_.buffer() + results, count);
+  const size_t first = std::min(party_.me() * count, flight.piece.count);
+  const Range own{flight.piece.first + first, std::min(count, flight.piece.count - first)};
+  flight.codec.fold(*flight.payload, own, sources_.data(), members, party_.buffer() + results);
   party_.finish(party_.disseminate([&](int place) { return results + place * each; }));
   for (int place = 0; place < members; ++place) {
     std::memcpy(block_at(place), party_.buffer() + results + place * each, each);
@@ -128,45 +138,44 @@ void Pipeline::reduce_by_relays(const Flight& flight) {
 void Pipeline::share_own_slice(Flight& flight) {
   if (flight.method != Method::Sliced) return;
   party_.finish(flight.exchange);
-  const size_t width = flight.codec.wire_size();
   const Range own = part_of(flight, party_.me());
   fold(flight, own);
   for (int member = 0; member < party_.size(); ++member) {
     const Range theirs = part_of(flight, member);
-    party_.send(member, flight.region + own.first * width, own.count * width);
-    party_.receive(member, flight.region + theirs.first * width, theirs.count * width);
+    party_.send(member, flight.offset_of(own), flight.codec.bytes_for(own.count));
+    party_.receive(member, flight.offset_of(theirs), flight.codec.bytes_for(theirs.count));
   }
   flight.exchange = party_.start();
 }
 
-// Returns false, and leaves the payload alone, if a lossy sum has overflowed.
+// Returns false, and leaves the payload alone, if the sum has overflowed the wire format.
 bool Pipeline::take_result(Flight& flight) {
   party_.finish(flight.exchange);
   const Codec& codec = flight.codec;
-  if (flight.method == Method::Whole && !codec.lossy) {
-    flight.payload->unpack(flight.piece, codec.reduce, sources_of(flight, {0, flight.piece.count}),
-                           party_.size(), -1);
+  const Range all{0, flight.piece.count};
+  if (flight.method == Method::Whole && !codec.may_overflow) {
+    codec.fold_into_outputs(*flight.payload, flight.piece, sources_of(flight, all), party_.size());
     return true;
   }
   const std::byte* const result = party_.buffer() + flight.region;
-  const bool accepted =
-      flight.method == Method::Whole
-          ? fold(flight, {0, flight.piece.count})
-          : !codec.lossy || all_finite(codec.reduce.to, result, flight.piece.count);
-  if (accepted) flight.payload->unpack(flight.piece, codec.unpack, result);
+  const bool accepted = flight.method == Method::Whole
+                            ? fold(flight, all)
+                            : !codec.may_overflow || all_finite(codec.reduce.to, result, all.count);
+  if (accepted) codec.decode(*flight.payload, flight.piece, result);
   return accepted;
 }
 
 // Reduces `part` of the piece with the inbox, in place and in the order of the members.
 bool Pipeline::fold(const Flight& flight, Range part) {
-  std::byte* const own = party_.buffer() + flight.region + part.first * flight.codec.wire_size();
-  return combine(flight.codec.reduce, sources_of(flight, part), party_.size(), own, part.count);
+  return flight.codec.fold(*flight.payload, {flight.piece.first + part.first, part.count},
+                           sources_of(flight, part), party_.size(),
+                           party_.buffer() + flight.offset_of(part));
 }
 
 const std::byte** Pipeline::sources_of(const Flight& flight, Range part) {
-  const size_t own = flight.region + part.first * flight.codec.wire_size();
   for (int member = 0; member < party_.size(); ++member) {
-    sources_[member] = party_.buffer() + (member == party_.me() ? own : inbox(flight, member));
+    const size_t offset = member == party_.me() ? flight.offset_of(part) : inbox(flight, member);
+    sources_[member] = party_.buffer() + offset;
   }
   return sources_.data();
 }
@@ -178,7 +187,7 @@ Range Pipeline::part_of(const Flight& flight, int member) const {
 }
 
 size_t Pipeline::inbox(const Flight& flight, int member) const {
-  const size_t bytes_each = part_of(flight, party_.me()).count * flight.codec.wire_size();
+  const size_t bytes_each = flight.codec.bytes_for(part_of(flight, party_.me()).count);
   if (flight.method == Method::Whole) return flight.region + party_.place_of(member) * bytes_each;
   return flight.region + piece_bytes_ + (member - (member > party_.me())) * bytes_each;
 }

@@ -2,9 +2,8 @@
 
 #include <array>
 
+#include "collectives/backoff.h"
 #include "collectives/party.h"
-#include "collectives/payload.h"
-#include "collectives/reduction.h"
 
 namespace perseus {
 
@@ -36,7 +35,8 @@ class Pipeline {
     }
   }
 
-  // The payload must stay as it is until end() has written the result into it.
+  // For a BlockFormat the payload is in blocks, and so is the piece. It must stay as it is until
+  // end() has written the result into it.
   void begin(size_t k, const Payload& payload, Range piece, const Reduction& reduction);
   void advance(size_t k);
   void end(size_t k);
@@ -56,10 +56,13 @@ class Pipeline {
     Codec codec = {};
     Method method = {};
     Party::Exchange exchange = {};
+
+    size_t offset_of(Range part) const { return region + codec.bytes_for(part.first); }
   };
 
   void send_own_values(Flight& flight);
-  Method method_for(size_t count, size_t width) const;
+  Method method_for(const Flight& flight) const;
+  size_t relayed_count(const Flight& flight) const;
   void reduce_by_relays(const Flight& flight);
   void share_own_slice(Flight& flight);
   bool take_result(Flight& flight);

@@ -20,10 +20,14 @@ TwoLevelScatter::TwoLevelScatter(SharedSlots& slots, Party* network, const Topol
 void TwoLevelScatter::run(const std::vector<Segment>& blocks, const Reduction& reduction) {
   const DType partial = partial_type(reduction.type, reduction.postscale);
   const size_t most_each = (largest_host_ + carriers_ - 1) / carriers_;
-  const size_t step = std::min(cell_bytes_ / most_each / size_of(partial),
+  Codec hop = Codec::safe(reduction);
+  hop.pack = {partial, partial};
+  hop.reduce.from = partial;
+  const size_t room = std::min(cell_bytes_ / most_each / size_of(partial),
                                slots_.slot_bytes() / largest_host_ / size_of(reduction.type));
+  const size_t step = room - room % hop.grain();
   const auto window = [&](size_t k) {
-    return Window{blocks, Codec::exact(reduction), partial, step, k};
+    return Window{blocks, Codec::exact(reduction), hop, step, k};
   };
   const size_t count = (longest_of(blocks) + step - 1) / step;
   Party::Exchange earlier = {};
@@ -57,27 +61,31 @@ void TwoLevelScatter::reduce_inside_host(const Window& window) {
       }
     };
     for_each_block([&](Segment& stretch, size_t offset, int, size_t) {
-      Payload payload;
-      payload.add(stretch);
-      payload.pack({0, stretch.count}, window.codec.pack, slots_.outgoing(slots_.rank()) + offset);
+      Payload(stretch).pack({0, stretch.count}, window.codec.pack,
+                            slots_.outgoing(slots_.rank()) + offset);
     });
     slots_.flip();
     for_each_block([&](Segment& stretch, size_t offset, int host, size_t local) {
       if (static_cast<int>(local % carriers_) != slots_.rank()) return;
       for (int rank = 0; rank < slots_.ranks(); ++rank)
         sources_[rank] = slots_.incoming(rank) + offset;
-      const size_t before = carried(window, host, slots_.rank(), local) * size_of(window.partial);
-      combine({window.codec.reduce.from, window.partial, {}, window.codec.reduce.op},
-              sources_.data(), slots_.ranks(),
-              network_->buffer() + cell(window, host, false) + before, stretch.count);
+      const size_t before = carried(window, window.hop, host, slots_.rank(), local);
+      sum_into_cell(window, stretch, network_->buffer() + cell(window, host, false) + before);
     });
   }
 }
 
+void TwoLevelScatter::sum_into_cell(const Window& window, Segment stretch, std::byte* place) {
+  const Codec& hop = window.hop;
+  if (hop.blocks) partial_.resize(std::max(partial_.size(), stretch.count * sizeof(float)));
+  stretch.in = stretch.out = hop.blocks ? partial_.data() : place;
+  combine({window.codec.reduce.from, hop.pack.from, {}, hop.reduce.op}, sources_.data(),
+          slots_.ranks(), stretch.out, stretch.count);
+  if (hop.blocks) hop.encode(Payload(stretch), {0, stretch.count}, topology_.host(), place);
+}
+
 void TwoLevelScatter::add_transfers(const Window& window) {
-  const auto bytes_of = [&](int host) {
-    return carried(window, host, slots_.rank()) * size_of(window.partial);
-  };
+  const auto bytes_of = [&](int host) { return carried(window, window.hop, host, slots_.rank()); };
   for (int host = 0; host < topology_.host_count(); ++host) {
     network_->send(host, cell(window, host, false), bytes_of(host));
     network_->receive(host, cell(window, host, true), bytes_of(topology_.host()));
@@ -86,30 +94,33 @@ void TwoLevelScatter::add_transfers(const Window& window) {
 
 void TwoLevelScatter::hand_out(const Window& window) {
   const int here = topology_.host(), me = slots_.rank();
-  if (network_) {
-    sources_.resize(topology_.host_count());
+  const std::vector<int>& ranks = topology_.ranks_on(here);
+  sources_.resize(topology_.host_count());
+  for (size_t local = me; network_ && local < ranks.size(); local += carriers_) {
+    const size_t before = carried(window, window.hop, here, me, local);
     for (int host = 0; host < topology_.host_count(); ++host) {
-      sources_[host] = network_->buffer() + cell(window, host, host != here);
+      sources_[host] = network_->buffer() + cell(window, host, host != here) + before;
     }
-    Recipe recipe = window.codec.reduce;
-    recipe.from = window.partial;
-    combine(recipe, sources_.data(), topology_.host_count(), slots_.outgoing(me),
-            carried(window, here, me));
+    Segment result{nullptr, slots_.outgoing(me) + carried(window, window.codec, here, me, local),
+                   window.of(ranks[local]).count};
+    window.hop.fold_into_outputs(Payload(result), {0, result.count}, sources_.data(),
+                                 topology_.host_count());
   }
   slots_.flip();
   const Segment own = window.of(topology_.rank());
-  const size_t width = window.codec.wire_size(), before = carried(window, here, me % carriers_, me);
-  if (own.count > 0)
-    std::memcpy(own.out, slots_.incoming(me % carriers_) + before * width, own.count * width);
+  const size_t before = carried(window, window.codec, here, me % carriers_, me);
+  if (own.count == 0) return;
+  std::memcpy(own.out, slots_.incoming(me % carriers_) + before, window.codec.bytes_for(own.count));
 }
 
-size_t TwoLevelScatter::carried(const Window& window, int host, int carrier, size_t ranks) const {
+size_t TwoLevelScatter::carried(const Window& window, const Codec& codec, int host, int carrier,
+                                size_t ranks) const {
   const std::vector<int>& all = topology_.ranks_on(host);
-  size_t count = 0;
+  size_t bytes = 0;
   for (size_t local = carrier; local < std::min(ranks, all.size()); local += carriers_) {
-    count += window.of(all[local]).count;
+    bytes += codec.bytes_for(window.of(all[local]).count);
   }
-  return count;
+  return bytes;
 }
 
 size_t TwoLevelScatter::cell(const Window& window, int host, bool is_incoming) const {

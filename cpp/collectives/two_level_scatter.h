@@ -1,8 +1,7 @@
 #pragma once
 
+#include "collectives/codec.h"
 #include "collectives/party.h"
-#include "collectives/payload.h"
-#include "collectives/reduction.h"
 #include "support/topology.h"
 #include "transport/shared_slots.h"
 
@@ -16,7 +15,7 @@ class TwoLevelScatter {
   // `network` is null on a rank that is no carrier. `capacity` is the transport's.
   TwoLevelScatter(SharedSlots& slots, Party* network, const Topology& topology, size_t capacity);
 
-  // As Cells::reduce_scatter().
+  // As Cells::reduce_scatter(). Only the hop between hosts is compressed.
   void run(const std::vector<Segment>& blocks, const Reduction& reduction);
 
  private:
@@ -24,7 +23,7 @@ class TwoLevelScatter {
   struct Window {
     const std::vector<Segment>& blocks;
     Codec codec;
-    DType partial;
+    Codec hop;  // between hosts, from the type of the partial sums to that of the result
     size_t step;
     size_t index;
 
@@ -34,11 +33,13 @@ class TwoLevelScatter {
   };
 
   void reduce_inside_host(const Window& window);
+  void sum_into_cell(const Window& window, Segment stretch, std::byte* place);
   void add_transfers(const Window& window);
   void hand_out(const Window& window);
 
-  // Elements in what the carrier has of the host's first so many ranks.
-  size_t carried(const Window& window, int host, int carrier, size_t ranks = SIZE_MAX) const;
+  // Bytes, by `codec`, in what the carrier has of the host's first so many ranks.
+  size_t carried(const Window& window, const Codec& codec, int host, int carrier,
+                 size_t ranks = SIZE_MAX) const;
   size_t cell(const Window& window, int host, bool is_incoming) const;
 
   SharedSlots& slots_;
@@ -48,6 +49,7 @@ class TwoLevelScatter {
   const size_t cell_bytes_;
   size_t largest_host_ = 0;
   std::vector<const std::byte*> sources_;
+  std::vector<std::byte> partial_;  // on its way into blocks
 };
 
 }  // namespace perseus

@@ -35,7 +35,7 @@ void TwoLevels::allreduce(const Payload& payload, const Reduction& reduction,
     chunk.first_owner = static_cast<int>((reduction.identity + k) % carriers_);
     Reduction hop{partial_type(codec.reduce.from, codec.reduce.scale), reduction.op};
     hop.compression = between_hosts;
-    if (codec.lossy) hop.compression->scale = 1;  // packing has scaled it
+    if (codec.may_overflow) hop.compression->scale = 1;  // packing has scaled it
     hop.identity = reduction.identity;
     begin(k, payload, hop);
   };
@@ -66,9 +66,21 @@ void TwoLevels::begin(size_t k, const Payload& payload, Reduction hop) {
   chunk.memory.resize(std::max(chunk.memory.size(), chunk.own.count * size_of(hop.type)));
   combine({chunk.codec.reduce.from, hop.type, {}, hop.op}, sources_.data(), slots_.ranks(),
           chunk.memory.data(), chunk.own.count);
-  chunk.segment = {chunk.memory.data(), chunk.memory.data(), chunk.own.count};
-  chunk.partial = Payload();
-  chunk.partial.add(chunk.segment);
+  chunk.segments.clear();
+  const auto add_segment = [&](size_t at, size_t count, block::Noise noise) {
+    std::byte* const sums = chunk.memory.data() + at * size_of(hop.type);
+    chunk.segments.push_back({sums, sums, count, noise});
+  };
+  if (hop.block_bits()) {  // each tensor keeps its own blocks
+    payload.for_each({chunk.range.first + chunk.own.first, chunk.own.count},
+                     [&](Segment& segment, Range part, size_t at) {
+                       add_segment(at, part.count, segment.noise_at(part.first));
+                     });
+  } else {
+    add_segment(0, chunk.own.count, 0);
+  }
+  chunk.partial = hop.block_bits() ? Payload().in_blocks() : Payload();
+  for (Segment& segment : chunk.segments) chunk.partial.add(segment);
   network_->begin(k, chunk.partial, {0, chunk.own.count}, hop);
 }
 
@@ -92,7 +104,7 @@ bool TwoLevels::end(size_t k, const Payload& payload) {
     finite = convert({chunk.type, codec.reduce.to, codec.reduce.scale}, chunk.memory.data(),
                      slots_.outgoing(slots_.rank()), chunk.own.count);
   }
-  if (!slots_.flip(finite || !codec.lossy)) return false;
+  if (!slots_.flip(finite || !codec.may_overflow)) return false;
   for (int owner = 0; owner < carriers_; ++owner) {
     const Range slice = slice_of_carrier(chunk, owner);
     payload.unpack({chunk.range.first + slice.first, slice.count}, codec.unpack,

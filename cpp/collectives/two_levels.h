@@ -15,7 +15,8 @@ class TwoLevels {
   // `network` is null on a rank that is no carrier. `capacity` is the transport's.
   TwoLevels(SharedSlots& slots, Pipeline* network, const Topology& topology, size_t capacity);
 
-  // `reduction.compression` is for the hop inside the host.
+  // `reduction.compression` is for the hop inside the host. The payload is in blocks if the other
+  // is.
   void allreduce(const Payload& payload, const Reduction& reduction,
                  std::optional<Compression> between_hosts);
 
@@ -28,7 +29,7 @@ class TwoLevels {
     Range own = {};   // this rank's slice
     DType type = {};  // of the partial result
     std::vector<std::byte> memory;
-    Segment segment;
+    std::vector<Segment> segments;
     Payload partial;
   };
 

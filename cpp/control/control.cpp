@@ -142,6 +142,14 @@ void Control::beat() {
 bool Control::report_ready() {
   std::vector<Ticket> ready;
   if (!board_.try_take_ready(ready)) return false;
+  // What concerns this host alone is decided here, and so costs no round trip to rank 0.
+  const auto own = std::stable_partition(
+      ready.begin(), ready.end(), [](const Ticket& ticket) { return !ticket.is_for_one_host(); });
+  for (auto first = own; first != ready.end();) {
+    const auto end = first + std::min<size_t>(ready.end() - first, Frame::kMostTickets);
+    publish({std::exchange(first, end), end});
+  }
+  ready.erase(own, ready.end());
   if (host_tally_) {
     for (const Ticket& ticket : ready) host_tally_->add(ticket);
   } else {

@@ -59,7 +59,6 @@ Collective collective_of(const Topology& topology, const Operations& operations)
   Reduction& reduction = collective.reduction = {request.type, request.op, request.prescale};
   reduction.postscale = {request.postscale, request.average ? topology.size() : 1.0};
   reduction.identity = operations.front()->ticket.key;
-  reduction.is_flat = request.is_flat;
   reduction.has_short_pieces = request.has_short_pieces;
   reduction.is_native = request.is_native;
   collective.lanes = request.lanes;
@@ -68,6 +67,8 @@ Collective collective_of(const Topology& topology, const Operations& operations)
     reduction.compression = request.type == DType::Float32
                                 ? Compression{request.compressed_type, request.compression_scale}
                                 : Compression{request.type, 1};
+    if (request.compress != Compress::Nowhere)
+      reduction.compression->block_bits = request.block_bits;
   }
   return collective;
 }

@@ -22,7 +22,7 @@ template <typename R, typename Visit>
 void for_each_number(R& r, Visit visit) {
   const auto each = [&](auto&... fields) { (visit(fields), ...); };
   each(r.kind, r.is_group, r.type, r.op, r.average, r.adasum, r.prescale, r.postscale, r.compress,
-       r.compressed_type, r.compression_scale, r.check_finite, r.lanes, r.is_flat,
+       r.compressed_type, r.compression_scale, r.check_finite, r.block_bits, r.lanes,
        r.has_short_pieces, r.is_native, r.is_gradient, r.row_bytes, r.skips_joined);
 }
 
@@ -33,7 +33,10 @@ void write_outline(const Request& request, Writer& out) {
   out.number(request.shape.size());
   for (int64_t length : request.shape) out.number(length);
   out.number(request.segments.size());
-  for (const Segment& segment : request.segments) out.number(segment.count);
+  for (const Segment& segment : request.segments) {
+    out.number(segment.count);
+    out.number(segment.noise);  // it rounds the others' sum of its slice
+  }
   out.number(request.members.size());
   for (const Request& member : request.members) write_outline(member, out);
 }
@@ -68,7 +71,10 @@ void read_outline(Reader& in, Request& request, const FillerSource& source, Fill
   request.shape.resize(in.number<size_t>());
   for (int64_t& length : request.shape) length = in.number<int64_t>();
   request.segments.resize(in.number<size_t>());
-  for (Segment& segment : request.segments) segment.count = in.number<size_t>();
+  for (Segment& segment : request.segments) {
+    segment.count = in.number<size_t>();
+    segment.noise = in.number<block::Noise>();
+  }
   if (!request.segments.empty()) give_memory(request, on_gpu, source, kept);
   request.members.resize(in.number<size_t>());
   for (Request& member : request.members) read_outline(in, member, source, kept);

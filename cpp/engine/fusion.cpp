@@ -9,7 +9,7 @@ namespace {
 auto fusion_class(const Request& r) {
   return std::make_tuple(r.set, r.kind, r.type, r.op, r.average, r.adasum, r.prescale, r.postscale,
                          r.compress, r.compressed_type, r.compression_scale, r.check_finite,
-                         r.lanes, r.is_flat, r.has_short_pieces, r.is_native, r.root,
+                         r.block_bits, r.lanes, r.has_short_pieces, r.is_native, r.root,
                          r.gpu.has_value());
 }
 

@@ -66,7 +66,11 @@ uint64_t signature_of(const Request& r) {
   Hash hash(kSignatureSeed);
   hash.add(r.kind).add(r.type_name).add(r.type).add(r.op).add(r.average).add(r.adasum);
   hash.add(r.prescale).add(r.postscale).add(r.compress).add(r.compression_scale);
-  hash.add(r.compressed_type).add(r.lanes).add(r.is_flat).add(r.has_short_pieces).add(r.is_native);
+  hash.add(r.compressed_type)
+      .add(r.block_bits)
+      .add(r.lanes)
+      .add(r.has_short_pieces)
+      .add(r.is_native);
   hash.add(r.follows.digest).add(r.has_output);
   hash.add(r.root).add(r.ragged).add(r.row_bytes).add(r.is_gradient).add(r.check_finite);
   hash.add(r.closes_set)
@@ -102,7 +106,9 @@ Description::Description(const Request& r) {
   }
   constexpr const char* kWires[] = {"", "compressed between hosts", "compressed"};
   fields[kWire] = kWires[static_cast<int>(r.compress)];
-  if (r.compress != Compress::Nowhere && r.compressed_type == DType::BFloat16) {
+  if (r.block_bits) {
+    fields[kWire] += " (blocks of " + std::to_string(r.block_bits) + " bits)";
+  } else if (r.compress != Compress::Nowhere && r.compressed_type == DType::BFloat16) {
     fields[kWire] += " (BF16)";
   }
 }
@@ -112,7 +118,6 @@ std::string fine_print(const Request& r) {
   if (r.is_gradient) text += "; a gradient";
   if (r.check_finite) text += "; checked for NaN";
   if (r.lanes != kAllLanes) text += "; lanes: " + std::to_string(r.lanes);
-  if (r.is_flat) text += "; flat";
   if (r.has_short_pieces) text += "; in short pieces";
   if (r.is_native) text += "; in NCCL's own arithmetic";
   if (r.follows.count > 0)

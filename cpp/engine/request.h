@@ -54,12 +54,12 @@ struct Request {
   Compress compress = Compress::Nowhere;
   DType compressed_type = DType::Float16;
   double compression_scale = 1;
+  int block_bits = 0;  // unless 0, a BlockFormat in place of those two
   bool check_finite = false;
   bool is_native = false;  // see Reduction
 
   // What tuning has chosen.
   int lanes = kAllLanes;          // it takes its turn among the first so many
-  bool is_flat = false;           // on the host's lanes; NCCL keeps the mode of the job
   bool has_short_pieces = false;  // between hosts, on their lanes
 
   // Gradients are not fused further, and may be withdrawn.

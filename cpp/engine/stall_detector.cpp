@@ -34,6 +34,8 @@ StallDetector::StallDetector(const Topology& topology, const Options& options, s
 // On a busy machine all ranks may say that they are blocked while a decision is on its way. That
 // word is out of date when the decision arrives, and ranks that are still blocked repeat it.
 bool StallDetector::note_batch(const std::vector<Ticket>& batch) {
+  // Other hosts do not see such a batch, and the count must be the same on all.
+  if (topology_.host_count() > 1 && batch.front().is_for_one_host()) return false;
   ++batches_read_;
   last_batch_at_ = Clock::now();
   stuck_ = false;

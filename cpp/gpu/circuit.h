@@ -1,5 +1,6 @@
 #pragma once
 
+#include "collectives/backoff.h"
 #include "gpu/gpu_lane.h"
 
 namespace perseus {

@@ -50,7 +50,7 @@ void CpuReduce::allreduce(Lane& lane, const Collective& collective) {
     std::vector<Segment> copies;
     for (const Piece::Part& part : parts) {
       std::byte* const copy = chunk.memory.get() + part.offset * size_of(type);
-      copies.push_back({copy, copy, part.count});
+      copies.push_back({copy, copy, part.count, part.segment->noise_at(part.first)});
     }
     Payload payload(collective.payload.checks_finite());
     for (Segment& copy : copies) payload.add(copy);

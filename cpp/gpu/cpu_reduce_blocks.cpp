@@ -10,7 +10,8 @@ std::vector<Segment> CpuReduce::Stretches::in(const Chunk& chunk,
   std::vector<Segment> copies;
   for (const Segment& block : blocks) {
     std::byte* const copy = chunk.memory.get() + (first_place + copies.size()) * step * width;
-    copies.push_back({copy, copy, on_gpu(block, index).count});
+    const Segment stretch = on_gpu(block, index);
+    copies.push_back({copy, copy, stretch.count, stretch.noise});
   }
   return copies;
 }
@@ -70,7 +71,8 @@ void CpuReduce::reduce_scatter(Lane& lane, const Collective& collective) {
   const std::vector<Segment>& blocks = collective.blocks;
   const int me = lane.topology().rank();
   const size_t width = size_of(collective.reduction.type);
-  const Stretches cut{chunk_bytes_ / width / blocks.size(), width};
+  const Stretches cut{chunk_bytes_ / width / blocks.size() / block::kValues * block::kValues,
+                      width};
   pipeline(
       cut.chunks_for(longest_of(blocks)), true,
       [&](size_t index, Chunk& chunk) {

@@ -38,6 +38,21 @@ std::pair<Scale, Scale> scales_of(const Reduction& r) {
   return {{r.prescale, r.postscale.divisor}, {r.postscale.factor}};
 }
 
+Communicators::Group group_between_hosts(bool in_two_levels) {
+  return in_two_levels ? Communicators::kAcrossHosts : Communicators::kEveryone;
+}
+
+// In two levels, the blocks of the ranks that have one local rank lie together.
+std::vector<Segment*> in_order(std::vector<Segment>& blocks, const Topology& t,
+                               bool in_two_levels) {
+  std::vector<Segment*> ordered;
+  for (int i = 0; i < t.size(); ++i) {
+    const int hosts = t.host_count();
+    ordered.push_back(&blocks[in_two_levels ? t.ranks_on(i % hosts)[i / hosts] : i]);
+  }
+  return ordered;
+}
+
 }  // namespace
 
 GpuLane::GpuLane(const LaneSetting& setting, int index)
@@ -52,7 +67,9 @@ GpuLane::GpuLane(const LaneSetting& setting, int index)
 
 // A compressed piece is no longer than others, as it may have to be sent again in full.
 std::vector<Piece> GpuLane::cut(Collective& collective) const {
-  const size_t capacity = setting_.buffer_bytes / Wire::uncompressed(collective.reduction).width();
+  const Reduction& r = collective.reduction;
+  const size_t capacity = is_in_blocks(r) ? BlockExchange::capacity_of(setting_.buffer_bytes)
+                                          : setting_.buffer_bytes / Wire::uncompressed(r).width();
   switch (collective.kind) {
     case Kind::Allgather:
       return std::vector<Piece>(longest_of(collective.blocks) > 0);
@@ -60,9 +77,10 @@ std::vector<Piece> GpuLane::cut(Collective& collective) const {
       return std::vector<Piece>(collective.longest_send > 0);
     case Kind::ReduceScatter:
       if (can_scatter_directly(collective)) return std::vector<Piece>(1);
-      return cut_side_by_side(collective.blocks, capacity);
+      return cut_side_by_side(in_order(collective.blocks, topology_, scatters_in_two_levels(r)),
+                              capacity);
     default:
-      const size_t unit = topology_.smallest_host_size() * kernels::kRunAlignment;
+      const size_t unit = shares_for(r) * kernels::kRunAlignment;
       return cut_into_pieces(collective.payload, capacity - capacity % unit);
   }
 }
@@ -79,6 +97,7 @@ void GpuLane::enqueue(const Collective& collective, const Piece& piece, Compress
   if (collective.kind == Kind::Alltoall) return alltoall(collective);
   if (collective.kind == Kind::ReduceScatter) return reduce_scatter(collective, piece);
   if (collective.kind == Kind::Broadcast) return broadcast(piece, collective.root);
+  if (is_in_blocks(reduction)) return allreduce_in_blocks(reduction, piece);
   const bool is_flat = communicators_ && !setting_.route.two_level;
   const bool is_plain = compress == Compress::Nowhere && !checks && needs_no_conversion(reduction);
   if (is_flat && is_plain && piece.parts.size() == 1) {
@@ -116,6 +135,9 @@ void GpuLane::warm_up() {
       all.launch(group, [&](Api api, Comm comm) {  // the ring, which neither sum need have taken
         return api.allgather(data + seat.index, data, 1, kBytes, comm, stream());
       });
+      if (setting_.route.sends_blocks && group == group_between_hosts(setting_.route.two_level)) {
+        BlockExchange::swap(all, group, data, data + seat.size, 1, stream());
+      }
     }
   });
 }
@@ -138,6 +160,43 @@ void GpuLane::allreduce(const Reduction& r, const Piece& piece, Compress compres
   }
   if (!is_lossy) return packer_.unpack(buffer_.get(), result, after, stream());
   packer_.unpack_if_finite((packs_lossy ? buffer_ : narrow_buffer_).get(), result, after, stream());
+}
+
+bool GpuLane::is_in_blocks(const Reduction& r) const {
+  return r.block_bits() && topology_.host_count() > 1 && !Wire::is_narrow(r);
+}
+
+// The equal parts in which a piece of an allreduce is summed.
+size_t GpuLane::shares_for(const Reduction& r) const {
+  const size_t carriers = topology_.smallest_host_size();
+  if (!is_in_blocks(r)) return carriers;
+  return setting_.route.two_level ? carriers * topology_.host_count() : topology_.size();
+}
+
+BlockExchange GpuLane::exchange_for(bool in_two_levels, const Reduction& r) const {
+  return {setting_.device,
+          setting_.module,
+          stream(),
+          *communicators_,
+          group_between_hosts(in_two_levels),
+          packer_.launch_for(buffer_.get(), true),
+          setting_.buffer_bytes,
+          r.block_bits()};
+}
+
+void GpuLane::allreduce_in_blocks(const Reduction& r, const Piece& piece) {
+  const Wire floats{DType::Float32};
+  const size_t each = round_up(piece.count, shares_for(r) * kernels::kRunAlignment) / shares_for(r);
+  packer_.pack(buffer_.get(), floats, {r.prescale}, stream());
+  in_turn([&](Communicators&) {
+    if (!setting_.route.two_level) return exchange_for(false, r).allreduce(0, each);
+    const size_t shard = each * topology_.host_count();
+    const int me = topology_.local_rank();
+    scatter_in_host(shard, floats, r.op);
+    if (me < topology_.smallest_host_size()) exchange_for(true, r).allreduce(me * shard, each);
+    gather_in_host(buffer_.get(), shard * floats.width());
+  });
+  packer_.unpack(buffer_.get(), floats, r.postscale, stream());
 }
 
 void GpuLane::allreduce_directly(const Reduction& r, const Piece::Part& part) {
@@ -273,7 +332,7 @@ void GpuLane::alltoall(const Collective& collective) {
 bool GpuLane::can_scatter_directly(const Collective& collective) const {
   const std::vector<Segment>& blocks = collective.blocks;
   return communicators_ && blocks[0].count > 0 && are_equally_long(blocks) &&
-         needs_no_conversion(collective.reduction) &&
+         needs_no_conversion(collective.reduction) && !is_in_blocks(collective.reduction) &&
          direct_operation(collective.reduction).second.is_identity();
 }
 
@@ -290,12 +349,31 @@ void GpuLane::reduce_scatter(const Collective& collective, const Piece& piece) {
   const size_t shard = piece.count / topology_.size();
   const auto [before, after] = scales_of(r);
   packer_.pack(buffer_.get(), wire, before, stream());
-  scatter_flat(buffer_.get(), buffer_.get() + topology_.rank() * shard * wire.width(), shard, wire,
-               nccl::op_of(r.op));
+  if (is_in_blocks(r)) {
+    scatter_in_blocks(r, shard);
+  } else {
+    scatter_flat(buffer_.get(), buffer_.get() + topology_.rank() * shard * wire.width(), shard,
+                 wire, nccl::op_of(r.op));
+  }
   for (size_t part = 0; part < piece.parts.size(); ++part) {
     if (piece.parts[part].segment != &own) continue;
     packer_.unpack_part(part, buffer_.get(), wire, after, stream());
   }
+}
+
+// Hosts of unequal sizes have ranks with no counterpart.
+bool GpuLane::scatters_in_two_levels(const Reduction& r) const {
+  return is_in_blocks(r) && setting_.route.two_level &&
+         topology_.smallest_host_size() * topology_.host_count() == topology_.size();
+}
+
+void GpuLane::scatter_in_blocks(const Reduction& r, size_t shard) {
+  in_turn([&](Communicators&) {
+    if (!scatters_in_two_levels(r)) return exchange_for(false, r).reduce_scatter(0, shard);
+    const size_t of_counterparts = shard * topology_.host_count();
+    scatter_in_host(of_counterparts, {DType::Float32}, r.op);
+    exchange_for(true, r).reduce_scatter(topology_.local_rank() * of_counterparts, shard);
+  });
 }
 
 void GpuLane::scatter_flat(const std::byte* in, std::byte* out, size_t count, const Wire& wire,

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "collectives/collective.h"
-#include "gpu/communicators.h"
+#include "gpu/block_exchange.h"
 #include "gpu/packer.h"
 
 namespace perseus {
@@ -38,7 +38,7 @@ class GpuLane {
   std::vector<Piece> cut(Collective& collective) const;
 
   bool has_room_for(const Piece& piece) const { return packer_.has_room_for(piece); }
-  // `compress` is Nowhere, Everywhere or, in two levels, BetweenHosts.
+  // `compress` is for a cast, and not for blocks. It is BetweenHosts only in two levels.
   void enqueue(const Collective& collective, const Piece& piece, Compress compress,
                const std::vector<Mark>& ready);
   // For each piece in turn, once the GPU is through with it. Returns false if it has overflowed.
@@ -46,6 +46,7 @@ class GpuLane {
 
  private:
   void allreduce(const Reduction& reduction, const Piece& piece, Compress compress);
+  void allreduce_in_blocks(const Reduction& reduction, const Piece& piece);
   void allreduce_directly(const Reduction& reduction, const Piece::Part& part);
   void reduce_flat(const std::byte* in, std::byte* out, size_t count, const Wire& wire, int op);
   void reduce_in_two_levels(size_t count, const Wire& inside, const Wire& between, double scale,
@@ -57,8 +58,14 @@ class GpuLane {
   void alltoall(const Collective& collective);
   bool can_scatter_directly(const Collective& collective) const;
   void reduce_scatter(const Collective& collective, const Piece& piece);
+  void scatter_in_blocks(const Reduction& reduction, size_t shard);
   void scatter_flat(const std::byte* in, std::byte* out, size_t count, const Wire& wire, int op);
   void copy(std::byte* to, const std::byte* from, size_t bytes);
+
+  bool is_in_blocks(const Reduction& reduction) const;
+  size_t shares_for(const Reduction& reduction) const;
+  bool scatters_in_two_levels(const Reduction& reduction) const;
+  BlockExchange exchange_for(bool in_two_levels, const Reduction& reduction) const;
 
   template <typename Launch>
   void in_turn(Launch launch);

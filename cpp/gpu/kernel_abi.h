@@ -14,7 +14,13 @@
   X(f64_to_f64)            \
   X(recode)                \
   X(scan_f16)              \
-  X(scan_bf16)
+  X(scan_bf16)             \
+  X(encode_16)             \
+  X(encode_8)              \
+  X(encode_4)              \
+  X(decode_16)             \
+  X(decode_8)              \
+  X(decode_4)
 
 namespace perseus {
 namespace kernels {
@@ -27,7 +33,7 @@ constexpr U32 kThreads = 256;
 constexpr U32 kTile = 4096;        // elements
 constexpr U32 kByteTile = 16384;   // for copy_bytes
 constexpr U32 kScanTile = 16384;   // for the scans
-constexpr U32 kRunAlignment = 16;  // elements
+constexpr U32 kRunAlignment = 32;  // elements; a block of a block format
 
 // Part of a tensor, and its place in the buffer. Packing fills it up to kRunAlignment with zeros.
 struct alignas(16) Run {
@@ -36,6 +42,7 @@ struct alignas(16) Run {
   U64 offset;
   U32 count;
   U32 first_tile;
+  U64 noise;
 };
 
 // How `recode` has NCCL compute what it has no type or operation for.
@@ -47,6 +54,18 @@ enum class Encoding : U32 {
 };
 
 enum class Number : U32 { Half, BFloat, Float, Double, Bool, Signed, Unsigned };
+
+// Part of the buffer in a block format, cut into slices. A slice has the values of all its blocks,
+// and then their scales in 16 bits each, so that threads find both aligned.
+struct Slices {
+  void* data;
+  U64 first;  // element of the buffer
+  U32 count;
+  U32 blocks_each;
+  U32 bytes_each;
+  U32 turn;    // for encoding; see block::in_turn()
+  U32 summed;  // for decoding: 1, or all slices into one
+};
 
 struct Launch {
   Run only;         // the table, if it has one run
@@ -70,6 +89,8 @@ struct Launch {
   Encoding encoding;
   Number number;
   U32 width;
+
+  Slices wire;
 };
 
 }  // namespace kernels

@@ -33,6 +33,10 @@ kernels::Number number_of(DType type) {
   }
 }
 
+size_t tiles_for(const kernels::Slices& wire, size_t summed) {
+  return (wire.count / summed * wire.blocks_each + kernels::kThreads - 1) / kernels::kThreads;
+}
+
 }  // namespace
 
 KernelModule::KernelModule(Device& device) : device_(device) {
@@ -64,7 +68,7 @@ void KernelModule::convert(kernels::Launch launch, unsigned tiles, DType type, c
 void KernelModule::narrow(const std::byte* from, std::byte* to, size_t count, DType type,
                           double scale, cuda::Stream stream) const {
   kernels::Launch launch{};
-  launch.only = {from, nullptr, 0, static_cast<kernels::U32>(count), 0};
+  launch.only = {from, nullptr, 0, static_cast<kernels::U32>(count), 0, 0};
   launch.run_count = launch.packs = 1;
   launch.buffer = to;
   const size_t tiles = (count + kernels::kTile - 1) / kernels::kTile;
@@ -76,6 +80,14 @@ void KernelModule::scan(kernels::Launch launch, size_t count, DType type,
   launch.only.count = count;
   const size_t tiles = (count + kernels::kScanTile - 1) / kernels::kScanTile;
   run("scan_" + short_name(type), launch, tiles, stream);
+}
+
+void KernelModule::encode(kernels::Launch launch, int bits, cuda::Stream stream) const {
+  run("encode_" + std::to_string(bits), launch, tiles_for(launch.wire, 1), stream);
+}
+
+void KernelModule::decode(kernels::Launch launch, int bits, cuda::Stream stream) const {
+  run("decode_" + std::to_string(bits), launch, tiles_for(launch.wire, launch.wire.summed), stream);
 }
 
 void KernelModule::run(const std::string& name, kernels::Launch& launch, size_t tiles,

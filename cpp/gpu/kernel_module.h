@@ -27,6 +27,10 @@ class KernelModule {
   // Closes the gate of `launch` if one of the buffer's first `count` elements is not finite.
   void scan(kernels::Launch launch, size_t count, DType type, cuda::Stream stream) const;
 
+  // Between the buffer and `launch.wire`.
+  void encode(kernels::Launch launch, int bits, cuda::Stream stream) const;
+  void decode(kernels::Launch launch, int bits, cuda::Stream stream) const;
+
  private:
   void run(const std::string& name, kernels::Launch& launch, size_t tiles, cuda::Stream) const;
 

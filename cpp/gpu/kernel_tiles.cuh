@@ -13,21 +13,32 @@ struct Tile {
   U32 run;
 };
 
-// The widths are those of an element in the tensor and in the buffer.
-__device__ __forceinline__ Tile find_tile(const Launch& launch, U32 tile_size, U32 tensor_width,
-                                          U32 buffer_width) {
+// The last run that `has_begun`.
+template <typename HasBegun>
+__device__ __forceinline__ U32 find_run(const Launch& launch, HasBegun has_begun) {
   U32 index = 0;
   for (U32 end = launch.run_count; end - index > 1;) {
     const U32 middle = (index + end) / 2;
-    if (load(&launch.runs[middle].first_tile) <= blockIdx.x) {
+    if (has_begun(launch.runs + middle)) {
       index = middle;
     } else {
       end = middle;
     }
   }
+  return index;
+}
+
+__device__ __forceinline__ Run run_at(const Launch& launch, U32 index) {
   Run run = launch.only;
   if (launch.run_count > 1) run = load(launch.runs + index);
+  return run;
+}
 
+// The widths are those of an element in the tensor and in the buffer.
+__device__ __forceinline__ Tile find_tile(const Launch& launch, U32 tile_size, U32 tensor_width,
+                                          U32 buffer_width) {
+  const U32 index = find_run(launch, [](const Run* each) { return load(&each->first_tile) <= blockIdx.x; });
+  const Run run = run_at(launch, index);
   const U64 first = U64{blockIdx.x - run.first_tile} * tile_size;
   const U32 count = run.count - first < tile_size ? run.count - first : tile_size;
   char* const packed = static_cast<char*>(launch.buffer) + (run.offset + first) * buffer_width;

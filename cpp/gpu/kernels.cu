@@ -1,18 +1,23 @@
-// Packs many tensors into one buffer, and unpacks them, in one launch each.
+// Packs many tensors into one buffer, and unpacks them, in one launch each. Encodes that buffer
+// in a block format, and decodes it.
 // After a change here or in the headers below, scripts/ptx makes kernels.ptx again.
 
 // clang-format off
 #include "gpu/kernel_abi.h"
+#include "kernels/block_math.h"
 #ifdef __CUDACC__
 #include "gpu/kernel_primitives.cuh"
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #else
 #include <string.h>
 #define UNROLL
+#define ROLLED
 #endif
 #include "gpu/kernel_numbers.cuh"
 #include "gpu/kernel_tiles.cuh"
 #include "gpu/kernel_recode.cuh"
+#include "gpu/kernel_blocks.cuh"
 // clang-format on
 
 namespace perseus {
@@ -115,9 +120,16 @@ KERNEL(f64_to_f64, convert_tile<Double, Double>)
 KERNEL(recode, recode_tile)
 KERNEL(scan_f16, scan_tile<Half>)
 KERNEL(scan_bf16, scan_tile<BFloat>)
+KERNEL(encode_16, encode_block<16>)
+KERNEL(encode_8, encode_block<8>)
+KERNEL(encode_4, encode_block<4>)
+KERNEL(decode_16, decode_block<16>)
+KERNEL(decode_8, decode_block<8>)
+KERNEL(decode_4, decode_block<4>)
 
 }  // namespace kernels
 }  // namespace perseus
 
 #undef KERNEL
+#undef ROLLED
 #undef UNROLL

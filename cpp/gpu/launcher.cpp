@@ -156,8 +156,11 @@ Compress Launcher::compression_for(const Step& step) {
   if (where == Compress::BetweenHosts && !setting.route.two_level) {
     where = setting.topology.host_count() > 1 ? Compress::Everywhere : Compress::Nowhere;
   }
-  if (where == Compress::Nowhere || Wire::is_narrow(collective.reduction)) return Compress::Nowhere;
-  const Backoff::Key key{collective.reduction.identity, step.piece};
+  const Reduction& reduction = collective.reduction;
+  if (where == Compress::Nowhere || Wire::is_narrow(reduction) || reduction.block_bits()) {
+    return Compress::Nowhere;
+  }
+  const Backoff::Key key{reduction.identity, step.piece};
   if (step.is_resend) backoff.note_overflow(key);
   return !step.is_resend && backoff.should_compress(key) ? where : Compress::Nowhere;
 }

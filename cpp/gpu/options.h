@@ -21,6 +21,7 @@ struct GpuRoute {
   bool two_level = false;
   bool orders_launches = false;  // NCCL starts collectives in the order of their launches
   bool two_networks = false;
+  bool sends_blocks = false;
   int lanes = 1;  // at most
   bool is_short_of_shared_memory = false;
 };
@@ -39,6 +40,7 @@ struct GpuOptions {
   GpuTransport transport = GpuTransport::Automatic;
   bool two_level = false;     // for NCCL, which knows the topology and seldom needs it
   bool two_networks = false;  // the last lane takes TCP, and the others RDMA
+  bool sends_blocks = false;  // between hosts, so a lane connects for NCCL's send and receive
   bool fits_lanes = false;    // their number is only a limit: the user has not chosen it
 
   // The lanes share the budget. A task that is larger than a buffer goes in pieces.

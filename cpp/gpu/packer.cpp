@@ -43,7 +43,7 @@ void Packer::load(const Piece& piece, DType type, const Wire& wire, bool check_f
     const auto count = static_cast<kernels::U32>(part.count * unit);
     const size_t at = start + run_count_++;
     in_not_finite_[at] = out_not_finite_[at] = 0;
-    runs_[at] = {in, out, part.offset * unit, count, tiles_};
+    runs_[at] = {in, out, part.offset * unit, count, tiles_, part.segment->noise_at(part.first)};
     tiles_ += (count + tile - 1) / tile;
   }
   overflowed_[start] = 0;

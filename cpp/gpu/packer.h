@@ -21,7 +21,8 @@ class Packer {
   void load(const Piece& piece, DType type, const Wire& wire, bool check_finite,
             cuda::Stream stream);
 
-  // These move the piece that was loaded last.
+  // These are about the piece that was loaded last.
+  kernels::Launch launch_for(std::byte* buffer, bool packs) const;
   void pack(std::byte* buffer, const Wire& wire, Scale scale, cuda::Stream stream);
   void unpack(std::byte* buffer, const Wire& wire, Scale scale, cuda::Stream stream);
   void unpack_part(size_t index, std::byte* buffer, const Wire& wire, Scale scale,
@@ -41,7 +42,6 @@ class Packer {
   };
 
   std::optional<size_t> start_for(size_t parts) const;
-  kernels::Launch launch_for(std::byte* buffer, bool packs) const;
   std::byte* gate() const { return on_device_.get() + offsetof(OnDevice, gate); }
 
   Device& device_;

@@ -24,15 +24,17 @@ std::vector<Piece> cut_into_pieces(const Payload& payload, size_t capacity) {
   return pieces;
 }
 
-std::vector<Piece> cut_side_by_side(std::vector<Segment>& blocks, size_t capacity) {
+std::vector<Piece> cut_side_by_side(const std::vector<Segment*>& blocks, size_t capacity) {
   const size_t step = capacity / blocks.size() / kernels::kRunAlignment * kernels::kRunAlignment;
   std::vector<Piece> pieces;
-  for (size_t first = 0, longest = longest_of(blocks); first < longest; first += step) {
+  size_t longest = 0;
+  for (const Segment* block : blocks) longest = std::max(longest, block->count);
+  for (size_t first = 0; first < longest; first += step) {
     const size_t share = round_up(std::min(step, longest - first), kernels::kRunAlignment);
     Piece& piece = pieces.emplace_back();
-    for (Segment& block : blocks) {
-      const size_t count = stretch_of(block, first, step, 0).count;
-      if (count > 0) piece.parts.push_back({&block, first, count, piece.count});
+    for (Segment* block : blocks) {
+      const size_t count = stretch_of(*block, first, step, 0).count;
+      if (count > 0) piece.parts.push_back({block, first, count, piece.count});
       piece.count += share;
     }
   }

@@ -25,6 +25,6 @@ struct Piece {
 std::vector<Piece> cut_into_pieces(const Payload& payload, size_t capacity);
 
 // Each piece has the same stretch of every block, in equal shares of the buffer.
-std::vector<Piece> cut_side_by_side(std::vector<Segment>& blocks, size_t capacity);
+std::vector<Piece> cut_side_by_side(const std::vector<Segment*>& blocks, size_t capacity);
 
 }  // namespace perseus

@@ -76,6 +76,7 @@ GpuRoute route_over_nccl(const std::vector<Card>& cards, const Topology& topolog
       options.two_level && 1 < topology.host_count() && topology.host_count() < topology.size();
   GpuRoute route{GpuRoute::kNccl, nccl::in_words(cards[0].nccl_version), two_level};
   route.two_networks = options.two_networks && topology.host_count() > 1;
+  route.sends_blocks = options.sends_blocks && topology.host_count() > 1;
   LaunchOrder order = LaunchOrder::InForce;
   for (int rank = 0; rank < topology.size(); ++rank) {
     if (cards[rank].nccl_version != cards[0].nccl_version) {

@@ -40,6 +40,8 @@ struct Ticket {
   // 0 means all.
   uint16_t ranks_needed = 0;
   uint16_t hosts_needed = 0;
+
+  bool is_for_one_host() const { return hosts_needed == 1; }
 };
 
 }  // namespace perseus

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from perseus import _core
+from perseus.settings import Settings
+from perseus.transport.placement import Placement
 
 Ranks = tuple[int, ...]
 
@@ -42,7 +44,8 @@ class Listing:
 
 
 class Communicators:
-    def __init__(self, engine: _core.Engine, rank: int, size: int, replays: bool) -> None:
+    def __init__(self, engine: _core.Engine, placement: Placement, settings: Settings) -> None:
+        rank, size, replays = placement.rank, placement.size, settings.replays
         self._engine = engine
         self._rank = rank
         self._serial = 0
@@ -59,6 +62,17 @@ class Communicators:
         # All ranks again, on a lane that needs no negotiation. It serves one user at a time.
         self.replay_channel = self._open_replay_lane() if replays and size > 1 else None
         self.replay_user: Callable[[], Any] = lambda: None  # a weak reference
+
+        # This host's ranks. It is no process set of the program's, and takes none of their ids.
+        is_needed = settings.local_steps and len(placement.hosts) > 1
+        self.host = self._open_host(placement) if is_needed else None
+
+    def _open_host(self, placement: Placement) -> Communicator:
+        index = placement.host_of_rank[self._rank]
+        ranks, serial = tuple(placement.hosts[index]), self._serial + 1 + index
+        self._serial += len(placement.hosts)
+        self._engine.add_set(serial, ranks, 0, False, 0)  # a tag is only for the network
+        return Communicator(ranks, ranks.index(self._rank), _core.Channel(self._engine, serial))
 
     def _open_replay_lane(self) -> _core.Channel:
         self._serial += 1

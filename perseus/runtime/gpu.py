@@ -22,7 +22,7 @@ class GpuSetup:
 
     def crosses_tcp(self, ranks: Sequence[int]) -> bool:
         """Whether NCCL among these ranks does."""
-        spans_hosts = len({self.placement.host_of_rank[rank] for rank in ranks}) > 1
+        spans_hosts = self.placement.count_hosts(ranks) > 1
         return spans_hosts and not self.without_rdma.keys().isdisjoint(ranks)
 
     @property
@@ -31,10 +31,21 @@ class GpuSetup:
 
     @property
     def two_level(self) -> bool:
-        """Only if asked for, by name or through a wire format that needs a hop inside the host."""
+        """Only if asked for by name, or for a wire format that needs a hop inside the host."""
         if "mode" in self.settings.given:
             return self.settings.mode is Mode.TWO_LEVEL
-        return "wire" in self.settings.given and self.settings.wire is Wire.MIXED
+        is_mixed = "wire" in self.settings.given and self.settings.wire is Wire.MIXED
+        return is_mixed or self.sends_blocks
+
+    def has_blocks(self, ranks: Sequence[int]) -> bool:
+        """Whether gradients among these ranks may travel so."""
+        if "wire_bits" in self.settings.given:
+            return self.settings.wire_bits != 32 and self.placement.count_hosts(ranks) > 1
+        return self.settings.uses_blocks and self.crosses_tcp(ranks)
+
+    @property
+    def sends_blocks(self) -> bool:
+        return self.has_blocks(range(self.placement.size))
 
     @property
     def two_networks(self) -> bool:

@@ -159,7 +159,7 @@ class _Startup:
             engine,
             self._rendezvous,
             network,
-            Communicators(engine, self._rank, placement.size, self._settings.replays),
+            Communicators(engine, placement, self._settings),
             Timeline(engine),
             labels,
             gpu,

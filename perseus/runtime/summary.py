@@ -41,7 +41,18 @@ def say(settings: Settings, line: str, level: LogLevel = LogLevel.INFO) -> None:
         print(line, file=sys.stderr, flush=True)
 
 
+def _block_format(settings: Settings, one_host: bool, flat: bool) -> str:
+    if one_host or settings.wire_bits == 32:
+        return _FP32
+    blocks = f"blocks of {settings.wire_bits} bits"
+    if settings.wire_bits == AUTO:
+        blocks = "blocks of 8 bits" if settings.local_steps else "an automatic width"
+    return blocks if flat else f"FP32 inside a host and {blocks} between hosts"
+
+
 def _wire_format(settings: Settings, wire: Wire, one_host: bool, flat: bool) -> str:
+    if settings.uses_blocks:
+        return _block_format(settings, one_host, flat)
     if wire is Wire.UNCOMPRESSED or (wire is Wire.MIXED and one_host):
         return _FP32
     scale = AUTO if settings.gradient_scale == AUTO else f"{settings.gradient_scale:g}"
@@ -54,8 +65,13 @@ def wire_on_host(settings: Settings, one_host: bool, alone: bool) -> str:
     return _FP32 if alone else _wire_format(settings, settings.wire, one_host, flat)
 
 
-def _savings(settings: Settings, alone: bool) -> str:
+def _savings(settings: Settings, alone: bool, one_host: bool) -> str:
     parts = []
+    if settings.local_steps and not one_host:
+        parts.append(
+            f"{count(settings.local_steps, 'local step')}, outer rate {settings.outer_lr:g}, "
+            f"outer momentum {settings.outer_momentum:g}"
+        )
     if settings.accumulated_steps > 1:
         parts.append(f"an update every {settings.accumulated_steps} steps")
     if settings.downsampling > 1 and not alone:
@@ -74,7 +90,8 @@ def of_idle_variables(settings: Settings, where: str, is_idle: dict[str, bool]) 
 
 
 def idle_without_reducer(settings: Settings) -> dict[str, bool]:
-    return dict.fromkeys(OF_GRADIENTS, True) | {"wire": settings.wire is not Wire.UNCOMPRESSED}
+    wires = {"wire": settings.wire is not Wire.UNCOMPRESSED, "wire_bits": settings.wire_bits != 32}
+    return dict.fromkeys(OF_GRADIENTS, True) | wires
 
 
 def of_job(
@@ -101,6 +118,9 @@ def of_job(
         **dict.fromkeys(("half", "downsampling", "power_sgd", "replays"), alone),
         "momentum": alone or settings.downsampling == 1,
         **dict.fromkeys(("power_sgd_rank", "power_sgd_start"), alone or not settings.power_sgd),
+        "wire_bits": one_host and settings.wire_bits != 32,
+        "local_steps": one_host,
+        **dict.fromkeys(("outer_lr", "outer_momentum"), one_host or not settings.local_steps),
         "two_networks": one_host,
         "mode": one_host,
         "transport": one_host,
@@ -125,11 +145,14 @@ def of_job(
         is_idle = {
             f: not idle_anywhere.get(f) and x for f, x in idle_without_reducer(settings).items()
         }
-        wire = _PLAIN + of_idle_variables(settings, "without DDP", is_idle)
+        wire = _PLAIN
+        if is_idle.pop("wire_bits") and "wire_bits" in settings.given:
+            wire += f", but FSDP's gradients cross in blocks of {settings.bits_of_fsdp} bits"
+        wire += of_idle_variables(settings, "without DDP", is_idle)
         if settings.nan_check or settings.perf_check_steps:
             wire += "; the checks need an optimizer of torch.optim"
     else:
-        wire += _savings(settings, alone)
+        wire += _savings(settings, alone, one_host)
     return (
         f"perseus {__version__}: {count(placement.size, 'rank')} on "
         f"{count(len(placement.hosts), 'host')}; transport {transport}; "
@@ -139,8 +162,8 @@ def of_job(
     )
 
 
-def of_ddp(settings: Settings, wire: str, alone: bool) -> str:
-    return f"perseus: DDP's gradients have wire format {wire}{_savings(settings, alone)}"
+def of_ddp(settings: Settings, wire: str, alone: bool, one_host: bool) -> str:
+    return f"perseus: DDP's gradients have wire format {wire}{_savings(settings, alone, one_host)}"
 
 
 def of_idle(environment: Mapping[str, str]) -> str:
@@ -156,9 +179,10 @@ def of_settings(settings: Settings) -> str:
 
 
 def wire_on_nccl(settings: Settings, one_host: bool, flat: bool, tcp_host: str | None) -> str:
-    if "wire" in settings.given:
-        wire = _wire_format(settings, settings.wire, one_host, flat)
-        return f"{wire}, as {settings.source_of('wire')} asks"
+    for field in ("wire_bits",) * (not one_host) + ("wire",):
+        if field in settings.given:
+            wire = _wire_format(settings, settings.wire, one_host, flat)
+            return f"{wire}, as {settings.source_of(field)} asks"
     if one_host or tcp_host is None:
         return f"{_FP32}, since the {'GPUs are in one host' if one_host else 'hosts have RDMA'}"
     wire = _wire_format(settings, Wire.MIXED, one_host, flat)

@@ -50,6 +50,9 @@ class Placement:
         first_on: dict[Hashable, int] = {}
         return tuple(first_on.setdefault(host, rank) for rank, host in enumerate(hosts))
 
+    def count_hosts(self, ranks: Iterable[int]) -> int:
+        return len({self.leaders[rank] for rank in ranks})
+
     @functools.cached_property
     def hosts(self) -> list[list[int]]:
         """The ranks of each host, beginning with the host of rank 0."""

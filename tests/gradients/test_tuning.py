@@ -1,4 +1,4 @@
-"""The automatic choice of bucket size, lanes and mode. The clock is the tests' own."""
+"""The automatic choice of bucket size, lanes and pieces. The clock is the tests' own."""
 
 import re
 from unittest import mock
@@ -19,13 +19,13 @@ QUICK = 1e-3  # seconds, for those 4 MiB: the link is not what a step waits for
 
 
 def train_with_times(seconds_for, steps=45, gain_of_short_pieces=0):
-    """Returns the (buckets, lanes, is flat) that were used, in order."""
+    """Returns the (buckets, lanes) that were used, in order."""
     after_round, time_round, used = Rounds.after_round, Tuner.after_round, []
     gains = []
 
     def noting(rounds):
         options = rounds.buckets[0].algorithm.options
-        used.append((len(rounds.buckets), options.lanes, options.is_flat))
+        used.append((len(rounds.buckets), options.lanes))
         gains.append(gain_of_short_pieces * options.has_short_pieces)
         after_round(rounds)
 
@@ -54,54 +54,48 @@ def tune(job, seconds_for, **options):
     return results[0], re.findall(r"tuned in \d+ rounds: (.*)", printed)
 
 
-def best_at_16_buckets_2_lanes_flat(buckets, lanes, is_flat):
-    return QUICK * (1.4 - 0.2 * (buckets == 16) - 0.1 * (lanes == 2) - 0.3 * is_flat)
+def best_at_16_buckets_2_lanes(buckets, lanes):
+    return QUICK * (1.4 - 0.2 * (buckets == 16) - 0.1 * (lanes == 2))
 
 
 @pytest.mark.parametrize(
     ("shape", "variables", "choice", "line"),
     [
-        (TCP_HOSTS, {}, (16, 2, True), "16 buckets for 4.0 MiB, 2 lanes, flat"),
-        (TWO_RANKS, gpu.variables(hosts=[0, 1]), (16, 2, False), "16 buckets for 4.0 MiB, 2 lanes"),
+        (TCP_HOSTS, {}, (16, 2), "16 buckets for 4.0 MiB, 2 lanes"),
+        (TWO_RANKS, gpu.variables(hosts=[0, 1]), (16, 2), "16 buckets for 4.0 MiB, 2 lanes"),
     ],
     ids=["hosts", "GPU"],
 )
 def test_all_ranks_take_the_quickest_and_rank_0_says_so(pools, shape, variables, choice, line):
     job = pools[shape].configure(PERSEUS_ALLREDUCE_DTYPE="1", **variables)
-    used, lines = tune(job, best_at_16_buckets_2_lanes_flat)
+    used, lines = tune(job, best_at_16_buckets_2_lanes)
     assert (used[-1], lines) == (choice, [line])
 
 
 def test_noise_does_not_displace_the_default_and_the_hopeless_get_one_try(pools):
     job = pools[TWO_RANKS].configure()
-    used, _ = tune(job, lambda buckets, lanes, _: 9 if buckets == 1 else 1 - 0.01 * (lanes == 1))
-    assert used[-1] == (4, None, False) and used.count((1, None, False)) == 1
-
-
-def test_flat_is_not_tried_on_a_slow_link(pools):
-    used, _ = tune(pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1"), lambda *_: 1, steps=10)
-    assert len(set(used)) > 1 and not any(is_flat for _, _, is_flat in used)
+    used, _ = tune(job, lambda buckets, lanes: 9 if buckets == 1 else 1 - 0.01 * (lanes == 1))
+    assert used[-1] == (4, None) and used.count((1, None)) == 1
 
 
 @pytest.mark.parametrize(("usual", "are_chosen"), [(1, True), (QUICK, False)], ids=["slow", "fast"])
 def test_short_pieces_are_tried_only_on_a_slow_link(pools, usual, are_chosen):
     job = pools[TCP_HOSTS].configure(PERSEUS_ALLREDUCE_DTYPE="1")
     _, [line] = tune(job, lambda *_: usual, steps=38, gain_of_short_pieces=0.02)
-    assert line.endswith("two levels, short pieces" if are_chosen else "two levels")
+    assert line.endswith("lanes, short pieces" if are_chosen else "lanes")
 
 
 @pytest.mark.parametrize(
     ("variables", "varying"),
     [
-        ({"PERSEUS_ALLREDUCE_FUSION": "8"}, "lanes mode"),
-        ({"HOROVOD_FUSION_THRESHOLD": "600000"}, "lanes mode"),
-        ({"PERSEUS_ALLREDUCE_STREAMS": "4"}, "buckets mode"),
-        ({"PERSEUS_ALLREDUCE_DISABLE_STREAM_TUNING": "1"}, "buckets mode"),
+        ({"PERSEUS_ALLREDUCE_FUSION": "8"}, "lanes"),
+        ({"HOROVOD_FUSION_THRESHOLD": "600000"}, "lanes"),
+        ({"PERSEUS_ALLREDUCE_STREAMS": "4"}, "buckets"),
+        ({"PERSEUS_ALLREDUCE_DISABLE_STREAM_TUNING": "1"}, "buckets"),
         (
             {"PERSEUS_ALLREDUCE_STREAMS": "6", "PERSEUS_ALLREDUCE_DISABLE_STREAM_TUNING": "0"},
-            "buckets lanes mode",
+            "buckets lanes",
         ),
-        ({"AIAK_HIERARCHICAL_ALLREDUCE": "1"}, "buckets lanes"),
         ({"HOROVOD_AUTOTUNE": "0"}, ""),
     ],
 )

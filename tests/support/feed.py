@@ -47,6 +47,19 @@ class Feed:
         return b"".join(map(bits, self.model))
 
 
+def reduced(*own_gradients, **options):
+    """What an optimizer makes of each gradient, one a step."""
+    weight = nn.Parameter(torch.zeros_like(own_gradients[0]))
+    optimizer = hvd.DistributedOptimizer(torch.optim.SGD([weight], lr=0), **options)
+    results = []
+    for gradient in own_gradients:
+        optimizer.zero_grad()
+        weight.backward(gradient.clone())
+        optimizer.synchronize()
+        results.append(weight.grad)
+    return results
+
+
 def assert_all_close(found, expected, tolerance=1e-5):
     assert len(found) == len(expected)
     for one, other in zip(found, expected):

@@ -9,13 +9,12 @@ constexpr size_t kElements = 4096;
 // Two hosts send each other everything.
 constexpr size_t kFullBytes = 2 * kElements * sizeof(float);
 
-size_t bytes_for_sum(Job& job, float value, Compress compress, bool is_flat = false) {
+size_t bytes_for_sum(Job& job, float value, Compress compress) {
   const size_t before = job.network().bytes_moved();
   job.on_each_rank([&](int, Engine& engine) {
     Floats values(kElements, value);
     Request request = gradient_of("g", values);
     request.compress = compress;
-    request.is_flat = is_flat;
     EXPECT_EQ(outcome(engine, request), "done");
     EXPECT_TRUE(values == Floats(kElements, value * job.size()));
   });
@@ -36,12 +35,6 @@ TEST(Traffic, ASumThatKeepsOverflowingIsTriedInFP16EverMoreRarely) {
               is_tried ? kFullBytes / 2 + kFullBytes : kFullBytes);
   }
   EXPECT_EQ(bytes_for_sum(job, 1, Compress::BetweenHosts), kFullBytes / 2);
-}
-
-TEST(Traffic, AFlatRequestPutsEveryRankOnTheNetwork) {
-  Job job({"", {0, 0, 1}, 1});
-  EXPECT_EQ(bytes_for_sum(job, 1, Compress::Nowhere, true), 3 * kFullBytes);
-  EXPECT_EQ(bytes_for_sum(job, 1, Compress::Nowhere), kFullBytes);
 }
 
 // The puppet would never answer a snapshot, and no decision is read before that.

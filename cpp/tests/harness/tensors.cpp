@@ -114,7 +114,6 @@ void Tensors::choose_reduction(Dice& dice) {
   request_.type = type_;
   if (dice.one_in(4)) {
     request_.lanes = dice.between(1, 3);
-    request_.is_flat = dice.one_in(2);
     request_.has_short_pieces = dice.one_in(3);
   }
   if (dice.one_in(4)) {

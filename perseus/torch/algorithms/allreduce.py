@@ -17,13 +17,16 @@ class Allreduce(BucketAlgorithm):
 
     def start(self, batch: Batch) -> None:
         places = batch.places
-        is_whole = self.gpu is not None and not self.options.check_finite  # or else flags are lost
+        # Flags and blocks are for each tensor.
+        is_whole = self.gpu is not None and not (
+            self.options.check_finite or self.options.block_bits
+        )
         if places and is_whole and self.members[0].gradient.home is not None:
             # NCCL takes a single run where it is, with no packing.
             runs = runs_of(batch.members, batch.sources)
             addresses = [places.sources[run.start] for run in runs]
             places = Places(addresses, addresses, [sum(places.counts[run]) for run in runs])
-        self.allreduce(batch.sources, batch.targets, streams=batch.streams, places=places)
+        self.allreduce(batch.sources, batch.targets, "", batch.streams, places, batch.members)
 
     def finalize(self, batch: Batch) -> None:
         assert self.handle

@@ -35,7 +35,7 @@ class Downsampling(ErrorFeedback):
         self._parts = [t.flat[part].to(self.dtype) for t, part in zip(self.totals, self._slices)]
         self.marks = self.marks.to(self.dtype)
         sent = [*self._parts, self.marks]
-        self.allreduce(sent, sent, f", part {turn}")
+        self.allreduce(sent, sent, f", part {turn}", members=batch.members)
 
     def finalize(self, batch: Batch) -> None:
         assert self.handle

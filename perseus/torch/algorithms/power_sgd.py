@@ -59,7 +59,7 @@ class PowerSgd(ErrorFeedback, Allreduce):
     ) -> None:
         super().__init__(context, name, members, choice)
         self._settings = context.job.settings
-        self._warm_starts: dict[str, Residual] = collections.defaultdict(Residual)
+        self._warm_starts: dict[str, Residual] = {}  # this bucket's, of those that the step keeps
         self._sheets: list[_Sheet] = []
         self._factors: list[tuple[Gradient, torch.Tensor]] = []
 
@@ -84,7 +84,10 @@ class PowerSgd(ErrorFeedback, Allreduce):
         for index, (member, total) in enumerate(zip(batch.members, self.totals)):
             width = _row_length(member)
             is_batched = self._settings.power_sgd is settings.PowerSgd.BATCHED
-            key = f"width {width}" if is_batched else member.gradient.name
+            first = (
+                self.members[0] if is_batched else member
+            )  # of those that it may be stacked with
+            key = f"{first.gradient.name}, width {width}"
             stacks[key][index] = total.flat.view(-1, width)
         self._sheets = [self._sheet(key, blocks) for key, blocks in stacks.items()]
         for sheet in self._sheets:
@@ -93,13 +96,13 @@ class PowerSgd(ErrorFeedback, Allreduce):
         self._sum(", left factors", [*(sheet.left for sheet in self._sheets), self.marks])
 
     def _sheet(self, key: str, blocks: dict[int, torch.Tensor]) -> _Sheet:
-        first, warm_start = next(iter(blocks.values())), self._warm_starts[key]
-        rank = self._settings.power_sgd_rank
-        if warm_start.kept is None:
+        first, rank = next(iter(blocks.values())), self._settings.power_sgd_rank
+        warm_start = self._warm_starts[key] = self.context.step.warm_starts[key]
+        if warm_start.kept is None or len(warm_start.kept.tensor) != rank:
             shape, generator = (rank, first.shape[1]), torch.Generator().manual_seed(0)
             drawn = torch.randn(shape, generator=generator, dtype=first.dtype, device="cpu")
             warm_start.kept = Amount(_orthonormal([drawn])[0].to(first.device), 1.0)
-        start = warm_start.kept.tensor
+        start = warm_start.kept.tensor.to(first)
         left = first.new_empty(rank, sum(map(len, blocks.values())))
         return _Sheet(blocks, warm_start, start, left, torch.zeros_like(start))
 

@@ -29,7 +29,7 @@ class ReduceScatter(BucketAlgorithm):
 
     @classmethod
     def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
-        """An allreduce in 16 bits moves no more bytes than this does in 32."""
+        """It cannot cast to 16 bits, and an allreduce that does moves no more bytes."""
         job, config = context.job, context.config
         if (
             not (config.shards and config.average)
@@ -37,11 +37,13 @@ class ReduceScatter(BucketAlgorithm):
             or job.settings.replays
         ):
             return False
-        where = options_for(context, member, Choice()).compress
+        options = options_for(context, member, Choice())
+        where = options.compress
         is_inside_host = where == Compress.BETWEEN_HOSTS and len(job.placement.hosts) == 1
         is_exact = member.dtype is torch.float64 or where == Compress.NOWHERE or is_inside_host
         is_wide = member.dtype in (torch.float32, torch.float64)
-        return is_wide and is_exact and member.shape.numel() >= _FEWEST_ELEMENTS
+        can_serve = is_exact or bool(options.block_bits)
+        return is_wide and can_serve and member.shape.numel() >= _FEWEST_ELEMENTS
 
     def start(self, batch: Batch) -> None:
         comm, source, target = (
@@ -58,6 +60,7 @@ class ReduceScatter(BucketAlgorithm):
             target[shards.of_rank(len(source), comm)].data_ptr(),
             shards.lengths(len(source), comm.size),
             comm.index,
+            sum(self.noises(batch.members, 1)),
             self.place(batch.streams),
             (source, target),
             False,

@@ -17,10 +17,12 @@ def patch(
     check: Callable[[Any, Any], None],
     unscaling: Callable[[Any], contextlib.AbstractContextManager[None]],
     looking: Callable[[Any], contextlib.AbstractContextManager[object]],
+    stepped: Callable[[Any], None],
 ) -> None:
     """`scale(scaler, original)` takes the place of that method. `check(scaler, optimizer)` runs
     once in a step, before the scaler looks for an overflow; `unscaling(optimizer)` is around
     `unscale_`, and `looking(optimizer)` around a search for an overflow that changes no value.
+    `stepped(optimizer)` follows `step`, whether or not that has called the optimizer.
     """
     kind: Any = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     own_scale, own_unscale, own_step = kind.scale, kind.unscale_, kind.step
@@ -47,7 +49,9 @@ def patch(
     def watched_step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_enabled():
             check_once(self, optimizer)
-        return own_step(self, optimizer, *args, **kwargs)
+        result = own_step(self, optimizer, *args, **kwargs)
+        stepped(optimizer)
+        return result
 
     @functools.wraps(own_look)
     def watched_look(self: Any, optimizer: Any) -> Any:

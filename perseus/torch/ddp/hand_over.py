@@ -23,16 +23,20 @@ def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:
     backend = distributed.backend_for(ddp.process_group, ddp.device_type)
     if cuda.device_of(parameter) is None or not distributed.is_nccl(backend) or comm.size == 1:
         return None
-    one_host = len({job.placement.host_of_rank[rank] for rank in comm.ranks}) == 1
-    if "wire" not in settings.given:
-        compresses = job.gpu.crosses_tcp(comm.ranks)
-    else:
+    one_host = job.placement.count_hosts(comm.ranks) == 1
+    is_given = not settings.given.keys().isdisjoint(("wire", "wire_bits"))
+    if settings.uses_blocks:
+        compresses = job.gpu.has_blocks(comm.ranks)
+    elif is_given:
         compresses = settings.wire is Wire.FP16 or (settings.wire is Wire.MIXED and not one_host)
-        # It also asks for 16-bit gradients to be summed in 32.
+    else:
+        compresses = job.gpu.crosses_tcp(comm.ranks)
+    if "wire" in settings.given or settings.wire_bits == 32:  # 16-bit gradients are summed in 32
         compresses |= any(each.element_size() < 4 for each in ddp.module.parameters())
     is_asked_for = (
         settings.gpu_transport is not GpuTransport.AUTO
         or settings.residual_variables
+        or (settings.local_steps and not one_host)
         or settings.two_networks
         or not _ABOUT_LANES.isdisjoint(settings.given)
     )
@@ -40,7 +44,7 @@ def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:
         return None
     if one_host:
         return "its GPUs are in one host"
-    return "its gradients are not compressed" if "wire" in settings.given else "its hosts have RDMA"
+    return "its gradients are not compressed" if is_given else "its hosts have RDMA"
 
 
 def announce(job: Job, comm: Communicator, what: str, why: str) -> None:

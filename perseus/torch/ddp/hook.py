@@ -51,13 +51,13 @@ def say_why_not(reason: str, speaks: bool) -> None:
 
 def _announce(job: Job, comm: Communicator, is_on_nccl: bool) -> None:
     """The backend's own line is about its collectives. Models that are alike share this one."""
-    one_host = len({job.placement.host_of_rank[rank] for rank in comm.ranks}) == 1
+    one_host = job.placement.count_hosts(comm.ranks) == 1
     if is_on_nccl:
         tcp_host = next(filter(None, map(job.gpu.without_rdma.get, comm.ranks)), None)
         wire = summary.wire_on_nccl(job.settings, one_host, not job.gpu.two_level, tcp_host)
     else:
         wire = summary.wire_on_host(job.settings, one_host, comm.size == 1)
-    line = summary.of_ddp(job.settings, wire, comm.size == 1)
+    line = summary.of_ddp(job.settings, wire, comm.size == 1, one_host)
     if line not in _announced.setdefault(job, set()):
         _announced[job].add(line)
         summary.say(job.settings, line)
@@ -75,7 +75,7 @@ class Hook:
             gradients, job.settings if job else settings.read(strategy.environment())
         )
         weakref.finalize(ddp, self._steps.release).atexit = False
-        self._reducer, self._views = self._steps.reducer, Views(gradients)
+        self.reducer, self._views = self._steps.reducer, Views(gradients)
         self._group: Callable[[], Any] = lambda: None
         self._stopwatch, self._gpu = Stopwatch(), cuda.device_of(gradients[0].parameter)
         self._waiting: collections.deque[tuple[DdpBucket, _Future]] = collections.deque()
@@ -94,7 +94,7 @@ class Hook:
         self._other_hook, model = hook, DdpModel(ddp)
         self._views.forget_buckets()
         self._steps.release()
-        self._reducer.disconnect()
+        self.reducer.disconnect()
         is_renewed = self._has_shrunk_buckets and not model.has_run
         if is_renewed:  # a hook of the user's sees the buckets that it would without Perseus
             model.renew_buckets(ddp.bucket_bytes_cap)
@@ -109,21 +109,25 @@ class Hook:
             self._stands_in = False
             self._views.forget_buckets()
 
+    def connect(self) -> None:
+        if not self.reducer.rounds:
+            self._connect(self._ddp())
+
     def _connect(self, ddp: Any) -> None:
         """All ranks of the model's group call this together."""
         job, comm = groups.comm_of(ddp.process_group, ddp.device)
         _model_counts[comm] = _model_counts.get(comm, 0) + 1
-        label, gradients = f"DDP model {_model_counts[comm]}", self._reducer.gradients
+        label, gradients = f"DDP model {_model_counts[comm]}", self.reducer.gradients
         # DDP matches parameters by position, so their names may differ among ranks.
         own = None if comm.index else [gradient.name for gradient in gradients]
         names = objects.allgather_object(own, f"{label}.names", comm)[comm.ranks[0]]
         for gradient, name in zip(gradients, names):
             gradient.name = name
         self._group = weakref.ref(ddp.process_group)
-        context = self._reducer.connect(job, comm, label)
+        context = self.reducer.connect(job, comm, label)
         context.is_beside_torch = groups.is_torchs_own(ddp.process_group)
         why = hand_over.reason(ddp, job, comm)
-        self._reducer.replicas.is_wanted = not why or hand_over.checks_replicas(job.settings)
+        self.reducer.replicas.is_wanted = not why or hand_over.checks_replicas(job.settings)
         if why:
             context.torch_group = self._group
             hand_over.announce(job, comm, f"{label} is reduced by its group's own allreduce", why)
@@ -136,12 +140,12 @@ class Hook:
 
     def _is_capturing(self) -> bool:
         """A CUDA graph replays the group's allreduce, and nothing that the host has to do."""
-        context = self._reducer.rounds.context if self._reducer.rounds else None
+        context = self.reducer.rounds.context if self.reducer.rounds else None
         if self._gpu is None or context is None:
             return False
         if not context.job.engine.is_capturing(self._gpu, cuda.current_stream(self._gpu)):
             return False
-        if variables := context.job.settings.residual_variables:
+        if variables := context.job.settings.state_variables:
             raise SettingsError(f"{variables[0]} cannot go with a step that is in a CUDA graph")
         return True
 
@@ -151,13 +155,13 @@ class Hook:
             return self._other_hook(bucket)
         if self._is_capturing():
             return allreduce_hook(self._group(), bucket)
-        with self._reducer.exclusive():
+        with self.reducer.exclusive():
             if bucket.index() == 0:
                 self._begin_pass()
-            rounds, taken = self._reducer.rounds, self._views.point_at(bucket)
+            rounds, taken = self.reducer.rounds, self._views.point_at(bucket)
             assert rounds
             self._waiting.append((taken, future := torch.futures.Future()))  # type: ignore[var-annotated]
-            self._reducer.mark_ready(taken.gradients, ())
+            self.reducer.mark_ready(taken.gradients, ())
         if bucket.is_last():
             # Just before DDP waits for the futures: other ranks may need the rest of this pass.
             ddp, end = self._ddp(), functools.partial(self._end_pass, rounds)
@@ -172,18 +176,18 @@ class Hook:
 
     def _begin_pass(self) -> None:
         ddp: Any = self._ddp()  # a pass keeps working after its model has been dropped
-        if not self._reducer.rounds or (ddp is not None and ddp.process_group is not self._group()):
+        if not self.reducer.rounds or (ddp is not None and ddp.process_group is not self._group()):
             self._connect(ddp)
-        rounds = self._reducer.rounds
+        rounds = self.reducer.rounds
         assert rounds
         if self._waiting:  # of a pass that has raised
             self._waiting.clear()
             self._views.end_pass()
         if ddp is not None:
-            groups.follow_timeout(ddp.process_group, ddp.device, rounds.context.comm)
+            groups.follow_timeout(ddp.process_group, ddp.device, rounds.context.everyone)
         is_under_join = ddp is not None and DdpModel(ddp).is_under_join
         self._steps.begin_round(rounds, self._stands_in, is_under_join)
-        self._reducer.begin_pass()
+        self.reducer.begin_pass()
 
     @dynamo.untraced
     def _end_pass(self, rounds: Rounds) -> None:
@@ -192,8 +196,8 @@ class Hook:
             self._views.were_rearranged = False
             rounds.flags.add(Flag.REORDERS)
         try:
-            with self._reducer.exclusive():
-                self._reducer.end_pass()
+            with self.reducer.exclusive():
+                self.reducer.end_pass()
                 results = [each.result() for each, _ in self._waiting]
                 if ddp is not None and DdpModel(ddp).averages_over_active:
                     self._average_over_active_ranks(results, rounds.context)

@@ -25,6 +25,10 @@ _Method = Callable[..., None]
 _hooks: weakref.WeakKeyDictionary[Any, Hook] = weakref.WeakKeyDictionary()
 
 
+def hook_of(ddp: Any) -> Hook | None:
+    return _hooks.get(ddp)
+
+
 def is_turned_off() -> bool:
     """A bad value does not turn it off, and so is reported when the job starts."""
     from perseus import settings

@@ -55,6 +55,8 @@ class Steps:
         if self._has_residuals:
             autograd.install()
             grad_scaling.follow()
+        if chosen.local_steps:
+            grad_scaling.install()
         _watch_optimizers()
         _all_steps.add(self)
 
@@ -96,6 +98,11 @@ class Steps:
         before, self._weights = self._weights, None
         if before is None or before == self._sum_weights():
             return
+        if self._has_local_steps:
+            raise SettingsError(
+                "PERSEUS_LOCAL_STEPS needs a torch.optim optimizer on the DDP model's own "
+                "parameters: their values have changed with no step of one"
+            )
         if self._holds:
             raise SettingsError(
                 "PERSEUS_ACCUMULATE_N_STEPS needs a torch.optim optimizer on the DDP model's own "
@@ -107,6 +114,11 @@ class Steps:
         nan_check.raise_if_any(bad if self._checks_nan else {})
 
     @property
+    def _has_local_steps(self) -> bool:
+        rounds = self.reducer.rounds
+        return bool(rounds and rounds.context.comm is not rounds.context.everyone)
+
+    @property
     def _checks_nan(self) -> bool:
         return bool(self.reducer.rounds and self.reducer.rounds.context.job.settings.nan_check)
 
@@ -116,6 +128,11 @@ class Steps:
             self._look_for_step_by_hand()
             if self._awaits_step and not self._optimizers:
                 replicas.note_step()
+        if is_under_join and self._has_local_steps:
+            raise SettingsError(
+                "PERSEUS_LOCAL_STEPS cannot go with DDP's join, under which the hosts meet in each "
+                "pass. Give all hosts equally many steps"
+            )
         if is_under_join and self._has_residuals:
             self._catch_up(rounds)
         if replicas.has_joined and not stands_in:
@@ -139,7 +156,8 @@ class Steps:
         self._delivered.clear()
         if self._is_open and not self._optimizers:
             is_spoiled = any(each.culprits is not None for each in self.reducer.gradients)
-            self._weights = self._sum_weights() if self._has_residuals or is_spoiled else None
+            is_watched = self._has_residuals or self._has_local_steps or is_spoiled
+            self._weights = self._sum_weights() if is_watched else None
 
     def _hand_over_unused(self, as_view: bool) -> None:
         """DDP ignores the result for a parameter that no rank has used, but it may be due now."""
@@ -148,7 +166,18 @@ class Steps:
             if gradient not in self._delivered and result is not None and not are_zero([result]):
                 grad_access.put(gradient.parameter, result.detach() if as_view else result.clone())
 
+    def after_scaler(self, optimizer: Any) -> None:
+        self._note_optimizer(optimizer)
+        with self.reducer.exclusive():
+            self.reducer.after_skip()
+
+    def _note_optimizer(self, optimizer: Any) -> None:
+        if not self._optimizers:  # passes have counted as steps so far
+            self.reducer.replicas.make_due()
+        self._optimizers[optimizer], self._weights = None, None
+
     def before_update(self, optimizer: Any) -> None:
+        self._note_optimizer(optimizer)
         with self.reducer.exclusive():
             self.reducer.before_step(lambda: extensions.is_skipped(optimizer))
         # A hook cannot call a step off, but an optimizer leaves a parameter with no gradient alone.
@@ -158,9 +187,7 @@ class Steps:
                 gradient.assign(None)
 
     def after_step(self, optimizer: Any, parameter_ids: set[int]) -> None:
-        if not self._optimizers:  # passes have counted as steps so far
-            self.reducer.replicas.make_due()
-        self._optimizers[optimizer] = None
+        self._note_optimizer(optimizer)
         while self._hidden:
             grad_access.put(*self._hidden.pop())
         if self._is_open:
@@ -222,6 +249,11 @@ def _after_step(optimizer: Any, *_: Any) -> None:
         steps.after_step(optimizer, ids)
 
 
+def _after_scaler(optimizer: Any) -> None:
+    for steps in _steps_of(optimizer)[0]:
+        steps.after_scaler(optimizer)
+
+
 def watch_other_optimizers(listener: Callable[[Any], None]) -> None:
     """It gets each optimizer whose gradients are no reducer's, before the update."""
     _for_others.append(listener)
@@ -232,3 +264,4 @@ def watch_other_optimizers(listener: Callable[[Any], None]) -> None:
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(dynamo.untraced(_before_step))
     register_optimizer_step_post_hook(dynamo.untraced(_after_step))
+    grad_scaling.step_listeners.append(_after_scaler)

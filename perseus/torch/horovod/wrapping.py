@@ -92,8 +92,12 @@ class Wrapping(OptimizerExtension):
         comm, rounds = reducer.config.comm_in(job) if job else None, reducer.rounds
         if not (job and comm and (comm.size > 1 or job.settings.has_work_alone)):
             reducer.disconnect()
-        elif not rounds or (rounds.context.comm, rounds.epoch[1]) != (comm, job.comms.epoch):
+        elif not rounds or (rounds.context.everyone, rounds.epoch[1]) != (comm, job.comms.epoch):
             reducer.connect(job, comm, self.label)
+
+    def connect(self) -> None:
+        self.tracker.follow()
+        self._connect(current.job())
 
     def _try_to_connect(self) -> None:
         try:
@@ -117,11 +121,11 @@ class Wrapping(OptimizerExtension):
         with reducer.exclusive():
             self.tracker.follow()
             extensions.add(self.plain, self)
-            variables = job.settings.residual_variables
+            variables = job.settings.state_variables
             if variables and (shared := self.tracker.shared_with_younger()):
                 raise SettingsError(
                     f"{variables[0]} cannot go with a parameter in two optimizers, "
-                    f"each of which would keep a residual of its gradient: {shared.name!r}"
+                    f"each of which would keep state of its own for it: {shared.name!r}"
                 )
             placeholders.drop(each.parameter for each in reducer.gradients)
             self._connect(job)
@@ -151,6 +155,10 @@ class Wrapping(OptimizerExtension):
         """Or it would pass for an edit, and cost two checksums."""
         is_final = self.reducer.state is State.REDUCED
         return self.reducer.exclusive() if is_final else contextlib.nullcontext()
+
+    def after_scaler(self) -> None:
+        with self.reducer.exclusive():
+            self.reducer.after_skip()
 
     def step(self, closure: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         job, reducer, plain = current.running(), self.reducer, self.plain

@@ -32,9 +32,9 @@ class ReduceOptions:
     compress: Compress = Compress.NOWHERE
     compressed_type: DType = DType.float16
     compression_scale: float = 1.0
+    block_bits: int = 0  # unless 0, a block format in place of those two
     check_finite: bool = False
     lanes: int | None = None  # it takes its turn among the first so many
-    is_flat: bool = False  # even in a job of two levels
     has_short_pieces: bool = False  # between hosts
     is_gradient: bool = False
     is_native: bool = False  # NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
@@ -76,9 +76,9 @@ class ReduceOptions:
             compress=self.compress,
             compression_scale=self.compression_scale,
             compressed_type=self.compressed_type,
+            block_bits=self.block_bits,
             check_finite=self.check_finite,
             lanes=self.lanes,
-            is_flat=self.is_flat,
             has_short_pieces=self.has_short_pieces,
             is_gradient=self.is_gradient,
             is_native=self.is_native,

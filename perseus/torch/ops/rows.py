@@ -183,6 +183,7 @@ def reducescatter(
         target.data_ptr(),
         [count * row_count for count in rows],
         comm.index,
+        0,
         tensors.place_of(source),
         (source, target),
         wait,

@@ -10,6 +10,7 @@ from perseus.torch.optim.o2 import master_params, mixed_precision
 
 if TYPE_CHECKING:
     from perseus.torch.horovod.sharded import ShardedOptimizer
+    from perseus.torch.wire_state import load_wire_state_dict, synchronize_weights, wire_state_dict
 
 __all__ = [
     "LAMB",
@@ -19,16 +20,27 @@ __all__ = [
     "ShardedOptimizer",
     "Strategy",
     "Wire",
+    "load_wire_state_dict",
     "master_params",
     "mixed_precision",
+    "synchronize_weights",
+    "wire_state_dict",
 ]
+
+# These are built on the front ends, and those on this package.
+_LAZY = {
+    "ShardedOptimizer": "perseus.torch.horovod.sharded",
+    **dict.fromkeys(
+        ("load_wire_state_dict", "synchronize_weights", "wire_state_dict"),
+        "perseus.torch.wire_state",
+    ),
+}
 
 
 def __getattr__(name: str) -> object:
-    """ShardedOptimizer is a DistributedOptimizer, and that is built on this package."""
-    if name != "ShardedOptimizer":
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("perseus.torch.horovod.sharded"), name)
+    return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -55,6 +55,9 @@ class OptimizerExtension:
     def after_step(self) -> None:
         """Also of one that made no update."""
 
+    def after_scaler(self) -> None:
+        """A GradScaler has made the step, or has skipped it."""
+
     def state(self) -> list[MutableMapping[torch.Tensor, Any]]:
         """What it keeps by parameter."""
         return []

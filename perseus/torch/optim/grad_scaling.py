@@ -14,6 +14,7 @@ from perseus.torch.reducer import loss_scale
 _scalers: weakref.WeakSet[Any] = weakref.WeakSet()
 _steering: weakref.WeakMethod[Callable[[Any], None]] | None = None
 _is_followed = False
+step_listeners: list[Callable[[Any], None]] = []  # get each optimizer that a scaler is done with
 
 
 @functools.cache
@@ -23,6 +24,7 @@ def install() -> None:
         lambda scaler, optimizer: extensions.of(optimizer).before_inspection(scaler),
         lambda optimizer: extensions.of(optimizer).unscaling(),
         lambda optimizer: extensions.of(optimizer).looking(),
+        _after_step,
     )
 
 
@@ -43,6 +45,13 @@ def abandon_steps() -> None:
     """A GradScaler that was interrupted would take the next gradients for unscaled ones."""
     for scaler in list(_scalers):
         grad_scaler.abandon_step(scaler)
+
+
+def _after_step(optimizer: Any) -> None:
+    for extension in extensions.of(optimizer):
+        extension.after_scaler()
+    for listener in step_listeners:
+        listener(optimizer)
 
 
 def _scale(scaler: Any, original: Callable[[], Any]) -> Any:

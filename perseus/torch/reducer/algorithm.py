@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 
 from perseus import _core
+from perseus._core import Compress, DType
 from perseus.settings import Settings
 from perseus.torch import cuda
 from perseus.torch.ops.options import ReduceOptions
+from perseus.torch.reducer import noise
 from perseus.torch.reducer.config import Choice, Link, ReducerConfig
+from perseus.torch.reducer.fp16_watch import Fp16Watch
 from perseus.torch.reducer.gradient import REDUCED, Gradient, PartialResult
 from perseus.torch.reducer.step_state import Context
 
@@ -48,6 +53,10 @@ class Member:
     @property
     def is_on_first_gpus(self) -> bool:
         return self.neighbourhood is not None and set(self.neighbourhood.other_gpus) <= {None}
+
+    @functools.cached_property
+    def noise(self) -> int:
+        return noise.of(self.gradient.name)
 
     def fits(self, grad: torch.Tensor) -> bool:
         is_known = (grad.dtype, grad.is_sparse) in self.forms
@@ -100,9 +109,22 @@ class BucketAlgorithm:
         self.context, self.name, self.members = context, name, members
         self.channel, self.gpu = context.comm.channel, members[0].gpu
         self.is_in_order = False  # all ranks launch it at the same point, so it needs no ticket
-        self.usual_options = self.options = options_for(context, members[0], choice)
+        self.watch: Fp16Watch | None = None
+        self._choice = choice
+        self.choose_options()
         self.dtype = self.options.for_type(members[0].dtype).dtype  # of sources and targets
         self.handle: _core.Handle | None = None
+
+    def choose_options(self) -> None:
+        self.usual_options = self.options = options_for(self.context, self.members[0], self._choice)
+
+    @property
+    def casts_to_fp16(self) -> bool:
+        options, context = self.usual_options, self.context
+        spans_hosts = context.job.placement.count_hosts(context.comm.ranks) > 1
+        is_cast = options.compress == Compress.EVERYWHERE or (options.compresses and spans_hosts)
+        is_fp16 = options.compressed_type == DType.float16 and not options.block_bits
+        return is_cast and is_fp16 and self.dtype is torch.float32
 
     @classmethod
     def accepts(cls, context: Context, member: Member, members: Sequence[Member]) -> bool:
@@ -148,8 +170,12 @@ class BucketAlgorithm:
         suffix: str = "",
         streams: Streams = (),
         places: Places | None = None,
+        members: Sequence[Member] = (),
     ) -> None:
-        """Sets `handle` to one operation on tensors of one type, which have no gaps."""
+        """Sets `handle` to one operation on tensors of one type, which have no gaps.
+
+        Each is rounded with the noise of its member: of those given, or else of the bucket's.
+        """
         reduction = self.options.for_type(sources[0].dtype)
         place, owners = None, (sources, targets)
         if self.gpu is not None:
@@ -162,9 +188,19 @@ class BucketAlgorithm:
             [x.numel() * reduction.parts for x in sources],
         )
         name = self.name + suffix
+        noises = self.noises(members or self.members, len(sources))
+        if self.watch and self.options.compresses:
+            self.watch.look(name, sources, self.options)
         self.handle = self.channel.allreduce_bucket(
-            reduction.core, name, *places, place, owners, self.is_in_order
+            reduction.core, name, *places, noises, place, owners, self.is_in_order
         )
+
+    def noises(self, members: Sequence[Member], count: int) -> list[int]:
+        """None for a format that rounds to the nearest."""
+        if not 0 < self.options.block_bits < 16:
+            return []
+        cycle, number = itertools.cycle(members), self.context.step.rounds
+        return [noise.in_round(each.noise, number) for each in itertools.islice(cycle, count)]
 
     def place(self, streams: Streams) -> tuple[int, list[int]] | None:
         """The bucket's GPU, with the current stream and those of `streams` that are on it."""
@@ -178,7 +214,9 @@ def options_for(context: Context, member: Member, choice: Choice) -> ReduceOptio
     job, link = context.job, Link.HOST
     if member.gpu is not None and context.gpu_lanes:
         link = Link.NCCL_ON_TCP if job.gpu.crosses_tcp(context.comm.ranks) else Link.FAST_NCCL
-    return context.config.bucket_options(job.settings, member.dtype, link, choice)
+    return context.config.bucket_options(
+        job.settings, member.dtype, link, choice, context.step.wire_bits
+    )
 
 
 def runs_of(members: Sequence[Member], tensors: Tensors) -> list[slice]:

@@ -40,7 +40,6 @@ class Choice:
 
     size_factor: float = 1.0  # of a bucket, against the default
     lanes: int | None = None  # None: all
-    is_flat: bool = False
     has_short_pieces: bool = False
 
 
@@ -70,26 +69,46 @@ class ReducerConfig:
         return ReduceOptions(self.op, self.average, 1 / self.predivide, self.predivide)
 
     def bucket_options(
-        self, settings: Settings, dtype: torch.dtype, link: Link, choice: Choice
+        self,
+        settings: Settings,
+        dtype: torch.dtype,
+        link: Link,
+        choice: Choice,
+        chosen_bits: int | None,
     ) -> ReduceOptions:
-        is_default = self.wire is None and "wire" not in settings.given
-        compress = _COMPRESS[settings.wire if self.wire is None else self.wire]
+        """`chosen_bits` are those that PERSEUS_WIRE_BITS=auto has come to."""
+        options = dataclasses.replace(
+            self.exact_options(),
+            check_finite=settings.checks_finite,
+            lanes=choice.lanes,
+            has_short_pieces=choice.has_short_pieces,
+            is_gradient=True,
+        )
+        is_default = self.wire is None and settings.given.keys().isdisjoint(("wire", "wire_bits"))
+        is_native = link is not Link.HOST and (is_default or dtype.itemsize > 2)
         if is_default and link is Link.FAST_NCCL:
-            compress = Compress.NOWHERE
+            return dataclasses.replace(options, is_native=True)
+        if self.uses_blocks(settings):
+            bits = chosen_bits or 16 if settings.wire_bits == AUTO else int(settings.wire_bits)
+            # NCCL sums 16-bit gradients as they are, unless another width is asked for.
+            is_native |= link is not Link.HOST and bits >= 16 and settings.wire_bits != 32
+            if bits < 32:
+                options = dataclasses.replace(
+                    options, compress=Compress.BETWEEN_HOSTS, block_bits=bits
+                )
+            return dataclasses.replace(options, is_native=is_native)
         is_bf16 = self.uses_bf16(settings)  # which has the range of FP32
         has_scale = not is_bf16 and settings.gradient_scale != AUTO
         return dataclasses.replace(
-            self.exact_options(),
-            compress=compress,
+            options,
+            compress=_COMPRESS[settings.wire if self.wire is None else self.wire],
             compressed_type=DType.bfloat16 if is_bf16 else DType.float16,
             compression_scale=float(settings.gradient_scale) if has_scale else 1.0,
-            check_finite=settings.checks_finite,
-            lanes=choice.lanes,
-            is_flat=choice.is_flat,
-            has_short_pieces=choice.has_short_pieces,
-            is_gradient=True,
-            is_native=link is not Link.HOST and (is_default or dtype.itemsize > 2),
+            is_native=is_native,
         )
+
+    def uses_blocks(self, settings: Settings) -> bool:
+        return settings.uses_blocks and self.wire is None
 
     def uses_bf16(self, settings: Settings) -> bool:
         return settings.half is Half.BF16 and self.wire is None

@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
+from perseus.torch import cuda
 from perseus.torch.reducer import algorithm
 from perseus.torch.reducer.algorithm import BucketAlgorithm, Member
 from perseus.torch.reducer.bucket import Bucket
@@ -30,9 +33,15 @@ class BucketLayout:
             [(each, algorithm.choose(self._context, each, members)) for each in run] for run in runs
         ]
         self.total_bytes = sum(member.nbytes for member in members)
+        self.total_count = sum(member.shape.numel() for member in members)
+        self.device = members[0].device if members else torch.device("cpu")
         self.gpus = sorted({each.gpu for run in runs for each in run if each.gpu is not None})
         # On a GPU, DDP's own buckets need no packing, and its users have tuned their size.
         self.follows_ddp = bool(self.gpus) and any(x.gradient.home is not None for x in members)
+
+    def wait_for_gpus(self) -> None:
+        for gpu in self.gpus:
+            cuda.finish(gpu)
 
     def grouping(self, choice: Choice) -> list[int]:
         """Equal for choices that give the same buckets."""

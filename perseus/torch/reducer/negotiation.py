@@ -27,12 +27,14 @@ def agree_on_progress(context: Context) -> tuple[int, bool]:
     Returns the first rank that has not, and whether any wants results that repeat bit for bit.
     """
     step, name = context.step, f"{context.label}.progress"
-    own = step.updates, step.held_steps, step.choice, torch.are_deterministic_algorithms_enabled()
+    own = step.progress(), torch.are_deterministic_algorithms_enabled()
     told = objects.allgather_object(own, name, context.comm, skips_joined=True)
     context.job.comms.arranged_without_some |= len(told) < context.comm.size
-    furthest = max(told.values(), key=lambda each: (*each[:2], each[2] is not None))
-    step.updates, step.held_steps, step.choice, _ = furthest
-    return min(told), any(each[-1] for each in told.values())
+    everyone = [progress for progress, _ in told.values()]
+    step.adopt(max(everyone, key=lambda x: (x.updates, x.held_steps, x.rounds, bool(x.choice))))
+    if any(each.updates != step.updates for each in everyone):
+        step.warm_starts.clear()
+    return min(told), any(is_deterministic for _, is_deterministic in told.values())
 
 
 def agree_on_members(
@@ -53,6 +55,9 @@ def agree_on_members(
     facts = dict(zip(by_name, table.tolist()))
 
     ordered = sorted(reversed(gradients), key=lambda each: (not each.arrival, each.arrival))
+    places = {name: place for place, name in enumerate(context.step.order)}
+    ordered.sort(key=lambda each: places.get(each.name, len(places)))
+    context.step.order = []
     is_root = context.job.placement.rank == root
     own = [(each.name, _strides(each), each.home) for each in ordered] if is_root else None
     told = objects.allgather_object(

@@ -9,6 +9,8 @@ from typing import Optional
 import torch
 
 from perseus.errors import SettingsError
+from perseus.runtime.communicators import Communicator
+from perseus.runtime.job import Job
 from perseus.settings import Settings
 from perseus.torch.reducer.algorithm import ALGORITHMS
 from perseus.torch.reducer.config import ReducerConfig
@@ -38,6 +40,15 @@ class SyncPolicy:
         """Why this policy, if it is asked for, cannot go with the other settings."""
         return None
 
+    @classmethod
+    def is_idle(cls, job: Job, comm: Communicator) -> bool:
+        """Whether it comes to the usual policy among these ranks."""
+        return False
+
+    @classmethod
+    def comm_for_gradients(cls, job: Job, comm: Communicator) -> Communicator:
+        return comm
+
     @property
     def holds(self) -> bool:
         return self.context.step.held_steps + 1 < self.window
@@ -53,6 +64,21 @@ class SyncPolicy:
     def updating(self, gradients: Sequence[Gradient]) -> contextlib.AbstractContextManager[None]:
         """Around the optimizer's step."""
         return contextlib.nullcontext()
+
+    def begin_pass(self) -> None:
+        pass
+
+    def before_step(self, gradients: Sequence[Gradient]) -> None:
+        """The optimizer is about to change the weights."""
+
+    def after_step(self, gradients: Sequence[Gradient]) -> None:
+        pass
+
+    def after_skip(self, gradients: Sequence[Gradient]) -> None:
+        """A GradScaler or the NaN check may have kept the last pass from its step."""
+
+    def synchronize_weights(self, gradients: Sequence[Gradient]) -> None:
+        """All ranks call this. Afterwards they have the same weights."""
 
 
 POLICIES: list[type[SyncPolicy]] = []

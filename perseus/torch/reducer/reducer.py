@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from perseus.errors import HorovodInternalError, ShutdownError
+from perseus.errors import HorovodInternalError, NonFiniteGradientError, ShutdownError
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import autograd, grad_access
 from perseus.torch.compat.grad_access import Access
-from perseus.torch.reducer import history, loss_scale, nan_check
+from perseus.torch.reducer import history, loss_scale, nan_check, policy
 from perseus.torch.reducer.algorithm import Streams
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.edits import Edits
@@ -89,7 +89,12 @@ class Reducer:
     def connect(self, job: Job, comm: Communicator, label: str | Label) -> Context:
         self.disconnect()
         text, provisional = (label, None) if isinstance(label, str) else (label.text(), label)
-        self.rounds = Rounds(Context(job, comm, text, self.config, self.step), provisional)
+        kind = policy.choose(job.settings, self.config)
+        kind = policy.SyncPolicy if kind.is_idle(job, comm) else kind
+        own = kind.comm_for_gradients(job, comm)
+        self.rounds = Rounds(
+            kind(Context(job, own, text, self.config, self.step, comm)), provisional
+        )
         return self.rounds.context
 
     def disconnect(self) -> None:
@@ -102,7 +107,7 @@ class Reducer:
         """Whatever the gradients hold now counts as this rank's own."""
         self.disconnect()
         self.after_step(is_skipped=True)
-        self.step.choice = None  # the next job may have other hosts and settings
+        self.step.leave_job()
 
     def track(self, gradients: list[Gradient]) -> None:
         self._cancel()
@@ -141,6 +146,7 @@ class Reducer:
             self._pinned = self._ledger.find_pinned() if self._sends else set()
         if self.rounds:
             self.rounds.begin_pass(self._sends)
+            self.rounds.policy.begin_pass()
         self._enter(State.IN_PASS)
 
     def before_addition(self, gradient: Gradient, addend: torch.Tensor | None) -> None:
@@ -314,14 +320,24 @@ class Reducer:
         context = self.rounds.context
         if context.job.settings.residual_variables:
             self.review(is_voting=True)
-        if context.job.settings.nan_check:
-            nan_check.check(self.rounds.policy, self.gradients, is_skipped())
+        self.rounds.policy.before_step(self.gradients)
+        try:
+            if context.job.settings.nan_check:
+                nan_check.check(self.rounds.policy, self.gradients, is_skipped())
+        except NonFiniteGradientError:
+            self.after_skip()
+            raise
         self._ledger.commit()
         # The optimizer's own use of `.grad` is no edit. A closure of its may zero them unseen.
         grad_access.unwatch(self.on_access)
         self._ledger.edits.note(Access.DROP)
         if self.config.shards:  # whose gathering would hide a difference
             self.replicas.after_step(self.rounds.policy, self.gradients)
+
+    def after_skip(self) -> None:
+        """It may be that no step follows the last pass."""
+        if self.rounds:
+            self.rounds.policy.after_skip(self.gradients)
 
     @property
     def minds_skips(self) -> bool:
@@ -331,16 +347,18 @@ class Reducer:
     def after_step(self, is_skipped: bool, may_communicate: bool = True) -> None:
         """A step whose gradients were not finite leaves no trace, unless it changed the weights."""
         self._cancel()
-        policy = None if is_skipped or not self.rounds else self.rounds.policy
-        updates = bool(policy and not policy.holds)
-        if policy and (updates or all(each.culprits is None for each in self.gradients)):
+        sync = None if is_skipped or not self.rounds else self.rounds.policy
+        updates = bool(sync and not sync.holds)
+        if sync and (updates or all(each.culprits is None for each in self.gradients)):
             self.step.commit(updates)
-            for gradient in self.gradients if updates and policy.window > 1 else ():
+            for gradient in self.gradients if updates and sync.window > 1 else ():
                 gradient.held.clear()
         self._ledger.note_step(self.sharing.held)
         self._enter(State.IDLE)
-        if policy and updates and not self.config.shards:
-            self.replicas.after_step(policy, self.gradients, may_communicate)
+        if self.rounds:
+            self.rounds.policy.after_step(self.gradients)
+        if sync and updates and not self.config.shards:
+            self.replicas.after_step(sync, self.gradients, may_communicate)
 
     def _decide(self, stage: Flag) -> None:
         """Votes until a round has been made, or can only fail to come."""

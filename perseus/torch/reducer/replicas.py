@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from perseus.errors import DivergenceError
-from perseus.settings import ReplicaCheck
+from perseus.settings import ReplicaCheck, Settings
 from perseus.torch.ops import checksum, objects
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.policy import SyncPolicy
@@ -54,16 +54,25 @@ class Replicas:
         if may_communicate and not self._has_waited_in_vain and self.is_due(policy):
             self.check(policy.context, gradients, is_certain=False)
 
+    def is_on(self, settings: Settings) -> bool:
+        mode = settings.replica_check
+        return bool(self.is_wanted and mode) and not (
+            mode is ReplicaCheck.WARN and self._has_warned
+        )
+
     def is_due(self, policy: SyncPolicy) -> bool:
-        mode = policy.context.job.settings.replica_check
-        is_on = self.is_wanted and mode and not (mode is ReplicaCheck.WARN and self._has_warned)
         can_compare = policy.context.comm.size > 1 and policy.replicas_agree
-        return bool(is_on and can_compare) and self._steps_left <= 0
+        return self._steps_left <= 0 and can_compare and self.is_on(policy.context.job.settings)
 
     def check(self, context: Context, gradients: Sequence[Gradient], is_certain: bool) -> None:
         """Unless it `is_certain` that all ranks call this, it may leave the check due."""
         trained = [each for each in gradients if each.parameter.requires_grad or each.arrival]
         weights = {g.name: g.parameter for g in sorted(trained, key=lambda each: each.name)}
+        self.compare(context, weights, is_certain)
+
+    def compare(
+        self, context: Context, weights: Mapping[str, torch.Tensor], is_certain: bool
+    ) -> None:
         # Shards that different rates have updated are gathered, and so leave the replicas equal.
         groups = self._get_state().groups if context.config.shards else []
         rates = tuple(float(group.get("lr", 0)) for group in groups)

@@ -22,29 +22,31 @@ from perseus.errors import HorovodInternalError
 from perseus.runtime import summary
 from perseus.settings import AUTO, LogLevel
 from perseus.torch import cuda
-from perseus.torch.reducer import gpus, negotiation, policy
+from perseus.torch.reducer import gpus, negotiation
 from perseus.torch.reducer.algorithm import BucketAlgorithm, Streams
 from perseus.torch.reducer.bucket import Bucket, Delivery, Pinned
 from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.fp16_watch import Fp16Watch
 from perseus.torch.reducer.gradient import OWN, Gradient
 from perseus.torch.reducer.label import Label, is_one_optimizer
 from perseus.torch.reducer.layout import BucketLayout
+from perseus.torch.reducer.policy import SyncPolicy
 from perseus.torch.reducer.replay import Replay
-from perseus.torch.reducer.step_state import Context
 from perseus.torch.reducer.tuning import Tuner
 from perseus.torch.reducer.vote import Flag, Number, Vote
+from perseus.torch.reducer.wire_bits import AutomaticBits
 from perseus.torch.reducer.wire_scale import AutomaticScales
 
 NEVER = 1 << 62
 
 
 class Rounds:
-    def __init__(self, context: Context, label: Label | None) -> None:
+    def __init__(self, policy: SyncPolicy, label: Label | None) -> None:
         """With a `label`, that of the context is provisional."""
-        self.context, self._label = context, label
+        context = self.context = policy.context
+        self.policy, self._label = policy, label
         self.epoch = weakref.ref(context.job), context.job.comms.epoch
         settings = context.job.settings
-        self.policy = policy.choose(settings, context.config)(context)
         self.layout: BucketLayout | None = None
         self.buckets: list[Bucket] = []
         self.planned: list[Gradient] = []  # in the order of the used map
@@ -54,6 +56,9 @@ class Rounds:
         self._tuner: Tuner | None = None
         is_automatic = settings.gradient_scale == AUTO and not context.config.uses_bf16(settings)
         self._scales = AutomaticScales(context) if is_automatic and context.comm.size > 1 else None
+        self._bits = AutomaticBits(context) if AutomaticBits.is_needed(context) else None
+        is_watcher = context.comm.size > 1 and context.comm.index == 0
+        self._watch = Fp16Watch(context.comm.size) if is_watcher else None
         self._early: list[Bucket] = []  # those that may leave during backward
         self._incomplete: list[Bucket] = []  # those that this pass may still send
         self._began: float | None = None
@@ -69,8 +74,8 @@ class Rounds:
             event.order(cuda.current_stream)
 
     def wait_for_gpus(self) -> None:
-        for gpu in self.gpus:
-            cuda.finish(gpu)
+        if self.layout:
+            self.layout.wait_for_gpus()
 
     @property
     def running_replay(self) -> Replay | None:
@@ -129,8 +134,10 @@ class Rounds:
     ) -> Vote:
         """`left_out` may be None if no planned gradient can be dirty."""
         context, used = self.context, bytearray()
-        if context.job.settings.perf_check_steps:
+        if context.job.settings.perf_check_steps or self._bits:
             self.wait_for_gpus()  # or a slow GPU's time would count as waiting for others
+        if self._bits:
+            self._bits.note_vote()
         if context.job.settings.residual_variables and not self.policy.holds:
             self._call_up_unused(gradients, Flag.STEP in flags)
         unplanned = gradients if len(gradients) != len(self.planned) else ()
@@ -234,14 +241,27 @@ class Rounds:
     def after_round(self) -> None:
         """All ranks call this when gradients have been sent. It may change the plan."""
         began, self._began = self._began, None
+        self.context.step.rounds += 1
+        if self._watch:
+            self._watch.after_round(self.context.label)
         if self._scales:
             self._scales.measure(self.planned, [each.algorithm for each in self.buckets])
-        if self._scales or self._tuner:
+        if self._scales or self._bits or self._tuner:
             self.context.job.comms.arranged_without_some = True
-        if tuner := self._tuner:
+        if self._bits:  # tuning waits, as the best buckets depend on the width
+            assert self.layout
+            self.context.step.wire_bits = self._bits.after_round(self.layout)
+            self._follow_bits()
+        elif tuner := self._tuner:
             self.wait_for_gpus()  # or it would time the host alone
             self._adopt(tuner.after_round(time.perf_counter() - (began or time.perf_counter())))
             self._tuner = None if tuner.is_over else tuner
+
+    def _follow_bits(self) -> None:
+        if self._bits and self.context.step.wire_bits:
+            self._bits = None
+            for bucket in self.buckets:
+                bucket.algorithm.choose_options()
 
     def plan(self, gradients: Sequence[Gradient], vote: Vote) -> None:
         """All ranks call this, with nothing in flight."""
@@ -250,6 +270,7 @@ class Rounds:
             context.label = self._label.text(next(filter(None, vote.marks)))
             self._label.numbered_in, self._label = self.epoch, None
         root, is_deterministic = negotiation.agree_on_progress(context)
+        self._follow_bits()
         runs = negotiation.agree_on_members(context, gradients, root)
         if context.torch_group is None and any(x.gpu is not None for run in runs for x in run):
             gpus.set_up(context)
@@ -258,15 +279,19 @@ class Rounds:
         self._adopt(context.step.choice or Choice())
         if context.comm.size > 1 and settings.replays:
             self.replay = Replay(context, self.buckets, self.planned)
-        # PowerSGD's result depends on the buckets, and its few bytes leave nothing to tune.
+        # The results of PowerSGD and of the automatic scale depend on the buckets.
         is_fixed = is_deterministic or settings.replays or settings.power_sgd or not settings.tunes
-        is_fixed = is_fixed or context.torch_group is not None
+        is_fixed = is_fixed or self._scales is not None or context.torch_group is not None
         if context.comm.size > 1 and context.step.choice is None and not is_fixed:
             tuner = Tuner(context, self.layout)
             self._tuner = None if tuner.is_over else tuner
         if context.comm.index == 0:
             line = f"{len(self.buckets)} buckets, of {self.layout.total_bytes} bytes in all"
             summary.say(settings, f"perseus: {context.label} has {line}", LogLevel.DEBUG)
+            config = context.config
+            if "wire_bits" in settings.given and (config.wire is not None or config.compressor):
+                line = f"PERSEUS_WIRE_BITS has no effect on {context.label}, which has compression="
+                summary.say(settings, f"perseus: {line}", LogLevel.WARNING)
 
     def _adopt(self, choice: Choice) -> None:
         assert self.layout
@@ -279,5 +304,7 @@ class Rounds:
             self._early = [each for each in self.buckets if each.algorithm.is_in_order]
         self.bucket_of = {m.gradient: bucket for bucket in self.buckets for m in bucket.members}
         self.planned = list(self.bucket_of)
+        for algorithm in (each.algorithm for each in self.buckets):
+            algorithm.watch = self._watch if algorithm.casts_to_fp16 else None
         if self._scales:
             self._scales.apply([each.algorithm for each in self.buckets])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -11,17 +12,43 @@ from perseus.runtime.job import Job
 from perseus.torch.reducer import loss_scale
 from perseus.torch.reducer.config import Choice, ReducerConfig
 from perseus.torch.reducer.gradient import OWN, Gradient
+from perseus.torch.reducer.outer_state import OuterState
 from perseus.torch.reducer.residual import Amount, Residual
 
 
-class StepState:
+@dataclasses.dataclass
+class Progress:
+    """It is the same on all ranks that reduce gradients together."""
+
+    updates: int = 0
+    held_steps: int = 0  # since the last update
+    rounds: int = 0
+    choice: Choice | None = None  # once tuning is over
+    wire_bits: int | None = None  # once PERSEUS_WIRE_BITS=auto has chosen
+    peaks: dict[str, float] = dataclasses.field(default_factory=dict)  # see AutomaticScales
+
+
+class StepState(Progress):
     def __init__(self) -> None:
-        # These three are the same on all ranks.
-        self.updates = 0
-        self.held_steps = 0  # since the last update
-        self.choice: Choice | None = None  # once tuning is over
+        super().__init__()
+        self.order: list[str] = []  # of the gradients, for the next plan; from a checkpoint
+        self.warm_starts: dict[str, Residual] = collections.defaultdict(Residual)  # of PowerSGD
+        self.outer = OuterState()
         self.known_scale: float | None = None
         self._proposals: dict[Residual, Gradient | None] = {}
+
+    def progress(self) -> Progress:
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(Progress)}
+        return Progress(**{**values, "peaks": dict(self.peaks)})
+
+    def adopt(self, progress: Progress) -> None:
+        vars(self).update(vars(progress), peaks=dict(progress.peaks))
+
+    def leave_job(self) -> None:
+        """The next one may have other hosts and settings."""
+        self.adopt(Progress(self.updates, self.held_steps, self.rounds))
+        self.warm_starts.clear()
+        self.outer.exchanges.clear()
 
     @property
     def loss_scale(self) -> float:
@@ -53,7 +80,11 @@ class Context:
     label: str
     config: ReducerConfig
     step: StepState
+    everyone: Communicator  # `comm`, unless the policy has each host reduce its own gradients
     # The job serves only DDP models, whose ranks all run one program, beside torch's own group.
     is_beside_torch: bool = False
     gpu_lanes: int = 0  # of NCCL among the ranks' first GPUs, once set up; 0 through the host
     torch_group: Callable[[], Any] | None = None  # if that reduces the buckets; a weak reference
+
+    def among_everyone(self, label: str) -> Context:
+        return dataclasses.replace(self, comm=self.everyone, label=label)

@@ -1,4 +1,6 @@
-"""Chooses bucket size, lanes, mode and piece size by trying them in the first rounds.
+"""Chooses bucket size, lanes and piece size by trying them in the first rounds.
+
+On the host none of them changes a bit of a result, so the clock decides none.
 
 Each challenger differs from the default in one of those. They take turns with it, since a
 machine's speed drifts, and after each turn the ranks pool their times, so all decide alike.
@@ -24,15 +26,12 @@ _WARM_ROUNDS = 2
 _TURNS = 5
 _SIZE_FACTORS = (1 / 4, 4, 16)
 _HOPELESS = 1.5  # times the default's time
-# What a challenger has to gain. Flat changes the rounding, and loads the network more.
-# Short pieces change no bit, and gain less than the noise of five turns.
-_MARGINS = {"size_factor": 0.03, "lanes": 0.03, "is_flat": 0.1, "has_short_pieces": 0.0}
-# Flat saves latency at the cost of bytes, so it is not tried where this many move this slowly.
-# Short pieces are tried only there.
+# What a challenger has to gain. Short pieces gain less than the noise of five turns.
+_MARGINS = {"size_factor": 0.03, "lanes": 0.03, "has_short_pieces": 0.0}
+# Short pieces are tried only where this many bytes move this slowly.
 _MANY_BYTES, _SLOW_BYTES_PER_SECOND = 1 << 20, 250e6
-_MOST_RANKS_IN_FLAT = 128  # each of which would connect to all others
 
-_DEFAULT, _FLAT, _SHORT = Choice(), Choice(is_flat=True), Choice(has_short_pieces=True)
+_DEFAULT, _SHORT = Choice(), Choice(has_short_pieces=True)
 _MINIMUM = ReduceOptions(ReduceOp.MIN)
 
 
@@ -68,20 +67,10 @@ class Tuner:
             most = min(self._lanes, len(layout.grouping(_DEFAULT)))
             fewer = sorted({1, self._lanes // 2} & set(range(1, most)))
             found.update({Choice(lanes=lanes): "lanes" for lanes in fewer})
-        is_small = self._context.comm.size <= _MOST_RANKS_IN_FLAT
-        if "mode" not in settings.given and is_small and self._has_two_levels():
-            found[_FLAT] = "is_flat"
-        if self._count_hosts() > 2 and not layout.gpus:  # or else a link carries a single flow
+        hosts = job.placement.count_hosts(self._context.comm.ranks)
+        if hosts > 2 and not layout.gpus:  # or else a link carries a single flow
             found[_SHORT] = "has_short_pieces"
         return found
-
-    def _count_hosts(self) -> int:
-        host_of_rank = self._context.job.placement.host_of_rank
-        return len({host_of_rank[rank] for rank in self._context.comm.ranks})
-
-    def _has_two_levels(self) -> bool:
-        """NCCL's levels are fixed when its communicators are made."""
-        return 1 < self._count_hosts() < self._context.comm.size and not self._layout.gpus
 
     def after_round(self, seconds: float) -> Choice:
         """All ranks call this. Returns the choice for the next round."""
@@ -100,7 +89,8 @@ class Tuner:
         if self._rounds == _WARM_ROUNDS:
             total = self._layout.total_bytes
             is_slow = _MANY_BYTES <= total < _SLOW_BYTES_PER_SECOND * float(table.min())
-            self._challengers.pop(_FLAT if is_slow else _SHORT, None)
+            if not is_slow:
+                self._challengers.pop(_SHORT, None)
         else:
             for choice, seconds in zip(self._turn, table.tolist()):
                 self._seconds.setdefault(choice, []).append(seconds)
@@ -131,12 +121,10 @@ class Tuner:
         return chosen
 
     def _describe(self, chosen: Choice) -> str:
-        settings, buckets = self._context.job.settings, len(self._layout.grouping(chosen))
-        is_flat = chosen.is_flat or not settings.mode
+        buckets = len(self._layout.grouping(chosen))
         return (
             f"perseus: {self._context.label}: tuned in {self._rounds} rounds: "
             f"{count(buckets, 'bucket')} for {self._layout.total_bytes / 2**20:.1f} MiB, "
             + count(chosen.lanes or self._lanes, "lane")
-            + (f", {'flat' if is_flat else 'two levels'}" if self._has_two_levels() else "")
             + (", short pieces" if chosen.has_short_pieces else "")
         )

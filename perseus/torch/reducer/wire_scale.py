@@ -24,9 +24,13 @@ _DECAY = 0.25  # of a peak in each round, so that gradients which come in spikes
 class AutomaticScales:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._peaks: dict[Gradient, float] = {}  # of the sum on the wire
         config = context.config
         self._sum_by_result = context.comm.size / config.predivide if config.average else 1.0
+
+    @property
+    def _peaks(self) -> dict[str, float]:
+        """Of each gradient's sum on the wire."""
+        return self._context.step.peaks
 
     def measure(self, planned: Sequence[Gradient], buckets: Sequence[BucketAlgorithm]) -> None:
         """All ranks call this after a round. A rank may have missed a result, so they compare."""
@@ -42,14 +46,15 @@ class AutomaticScales:
         collectives.allreduce(table, name, MAXIMUM, in_place=True, wait=True, comm=comm)
         for gradient, peak in zip(planned, table.tolist()):
             if peak >= 0:
-                earlier = self._peaks.get(gradient, 0.0) * _DECAY
-                self._peaks[gradient] = max(peak * self._sum_by_result, earlier)
+                earlier = self._peaks.get(gradient.name, 0.0) * _DECAY
+                self._peaks[gradient.name] = max(peak * self._sum_by_result, earlier)
         self.apply(buckets)
 
     def apply(self, buckets: Sequence[BucketAlgorithm]) -> None:
         """A bucket of which nothing is known yet travels in FP32."""
         for bucket in filter(self._has_scale, buckets):
-            peaks = [self._peaks[m.gradient] for m in bucket.members if m.gradient in self._peaks]
+            names = (member.gradient.name for member in bucket.members)
+            peaks = [self._peaks[name] for name in names if name in self._peaks]
             if not peaks:
                 bucket.options = dataclasses.replace(
                     bucket.usual_options, compress=Compress.NOWHERE
@@ -61,8 +66,4 @@ class AutomaticScales:
                 bucket.options = dataclasses.replace(bucket.usual_options, compression_scale=scale)
 
     def _has_scale(self, bucket: BucketAlgorithm) -> bool:
-        where = bucket.usual_options.compress
-        spans_hosts = len(self._context.job.placement.hosts) > 1
-        stays_in_host = where == Compress.BETWEEN_HOSTS and not spans_hosts
-        is_able = bucket.dtype is torch.float32 and bucket.is_fused
-        return is_able and where != Compress.NOWHERE and not stays_in_host
+        return bucket.casts_to_fp16 and bucket.is_fused

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "kernels/block_math.h"
 #include "tests/stand_in/driver/calls.h"
 #include "tests/stand_in/driver/kernels.h"
 
@@ -51,6 +52,9 @@ size_t bytes_of_block(const std::string& name) {
   };
   if (name == "copy_bytes") return 2 * kByteTile;
   if (name.rfind("scan_", 0) == 0) return width_after(0) * kScanTile;
+  if (name.rfind("encode_", 0) == 0 || name.rfind("decode_", 0) == 0) {
+    return kThreads * perseus::block::kValues * (32 + std::stoul(name.substr(7))) / 8;
+  }
   const size_t to = name.find("_to_");
   return (to == std::string::npos ? 2 * sizeof(U64) : width_after(0) + width_after(to)) * kTile;
 }

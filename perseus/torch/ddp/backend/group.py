@@ -15,7 +15,7 @@ from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
 from perseus.torch import cuda
 from perseus.torch.compat import distributed
-from perseus.torch.ddp.backend import BACKEND, futures, operations, redirects
+from perseus.torch.ddp.backend import BACKEND, fsdp_gradients, futures, operations, redirects
 from perseus.torch.ddp.backend.arguments import (
     all_of,
     also_named,
@@ -61,6 +61,7 @@ class Group(_Base):  # type: ignore[misc]
         self._messages = Messages(self.membership)
         self._comm = self.membership.comm
         self._checks = steps.for_group(self.membership)
+        self._fsdp = fsdp_gradients.for_group(self.membership.owner.job, self._comm)
         self._in_flight = InFlight()
         self._lineage = Lineage(self._comm, "callback")
         self._coalesced: list[Work] | None = None
@@ -119,7 +120,8 @@ class Group(_Base):  # type: ignore[misc]
         op = opts.reduceOp
         if len(tensors) == 1 and tensors[0].is_sparse:
             return self._allreduce_sparse(tensors[0], op)
-        starts = [partial(operations.allreduce, each, op) for each in tensors]
+        ours = self._fsdp if self._fsdp and self._fsdp.is_shard(tensors) else operations
+        starts = [partial(ours.allreduce, each, op) for each in tensors]
         return self._run(Kind.ALLREDUCE, starts, tensors, (), opts)
 
     allreduce_coalesced = allreduce
@@ -187,7 +189,8 @@ class Group(_Base):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = _PLAIN
     ) -> Work:
-        scatter, op = operations.reduce_scatter_single, opts.reduceOp
+        ours = self._fsdp if self._fsdp and self._fsdp.is_whole(inputs, self._comm) else operations
+        scatter, op = ours.reduce_scatter_single, opts.reduceOp
         starts = [partial(scatter, *pair, op) for pair in zip(outputs, inputs)]
         return self._run(Kind.REDUCESCATTER, starts, outputs, inputs, opts)
 

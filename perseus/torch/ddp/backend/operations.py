@@ -50,12 +50,16 @@ def _as_on_nccl(options: ReduceOptions) -> ReduceOptions:
     return dataclasses.replace(options, is_native=True, lanes=1)
 
 
-def _reduction_of(op: Any, data: Tensor) -> Reduction:
+def options_for(op: Any, data: Tensor) -> ReduceOptions:
     if _number_of(op) == int(_Op.PREMUL_SUM):
         options = ReduceOptions(prescale=float(op.__getstate__()[1]))
     else:
         options = _FORMULAS[_number_of(op)]
-    return (options if cuda.device_of(data) is None else _as_on_nccl(options)).for_type(data.dtype)
+    return options if cuda.device_of(data) is None else _as_on_nccl(options)
+
+
+def _reduction_of(op: Any, data: Tensor) -> Reduction:
+    return options_for(op, data).for_type(data.dtype)
 
 
 def is_sum(op: Any) -> bool:
@@ -254,6 +258,7 @@ def _reduce_blocks(
         target.data_ptr(),
         [count * reduction.parts for count in counts],
         comm.index,
+        0,
         tensors.place_of(source),
         (source, target),
         wait,

@@ -105,6 +105,9 @@ class OptimizerStateHandler(_StateDictHandler):
         for parameter in parameters_of(self.value):
             parameter.grad = None
 
+    def pool_weights(self) -> None:
+        self._residuals.pool_weights(self._reducer())
+
     def sync(self) -> None:
         if (shards := _shards_of(self.value)) and shards.is_of_an_earlier_job:
             super().restore()  # what was saved is whole
@@ -175,6 +178,9 @@ class TorchState(ObjectState):
         super().restore()
 
     def sync(self) -> None:
+        for handler in self._handlers.values():
+            if isinstance(handler, OptimizerStateHandler):
+                handler.pool_weights()
         for handler in self._handlers.values():
             handler.sync()
         super().sync()

@@ -1,4 +1,4 @@
-#include "collectives/reduction.h"
+#include "collectives/backoff.h"
 
 #include <algorithm>
 
@@ -9,19 +9,6 @@ constexpr unsigned kMostDoublings = 6;
 constexpr size_t kMostTroubledPieces = 1 << 16;
 
 }  // namespace
-
-Codec Codec::exact(const Reduction& r) {
-  return {
-      {r.type, r.type, {r.prescale}}, {r.type, r.type, r.postscale, r.op}, {r.type, r.type}, false};
-}
-
-Codec Codec::compressed(const Reduction& r) {
-  const auto [wire, scale] = *r.compression;
-  return {{r.type, wire, {r.prescale * scale}},
-          {wire, wire},
-          {wire, r.type, {r.postscale.factor, r.postscale.divisor * scale}},
-          true};
-}
 
 bool Backoff::should_compress(const Key& key) {
   const auto found = troubled_.find(key);

@@ -1,0 +1,111 @@
+"""What a reducer hands from step to step, as plain data. docs/resuming.md has the format."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from perseus.settings import Settings
+from perseus.torch.reducer.config import Choice
+from perseus.torch.reducer.gradient import Gradient
+from perseus.torch.reducer.outer_state import Exchange, OuterState, on_host
+from perseus.torch.reducer.reducer import Reducer
+from perseus.torch.reducer.residual import Amount, Residual
+from perseus.torch.reducer.step_state import Progress
+
+Part = Mapping[str, Any]  # what one rank has saved
+
+_KINDS = "held", "residual"  # of a Gradient
+
+
+def save(reducer: Reducer) -> dict[str, Any]:
+    """It shares no memory with the reducer."""
+    step, gradients = reducer.step, reducer.gradients
+    warm_starts = {key: each.kept.tensor for key, each in step.warm_starts.items() if each.kept}
+    for exchange in step.outer.exchanges:
+        exchange.wait()
+    planned = [each.name for each in reducer.rounds.planned] if reducer.rounds else []
+    return {
+        "shapes": {each.name: list(each.parameter.shape) for each in gradients},
+        "progress": dataclasses.asdict(step.progress()),
+        "order": planned or list(step.order),
+        "warm_starts": on_host(warm_starts),
+        **{kind: _save_amounts(gradients, kind) for kind in _KINDS},
+        "local_steps": step.outer.steps,
+        "shared": on_host(step.outer.shared),
+        "momentum": on_host(step.outer.momentum),
+        "exchanges": [
+            {"due": x.due, "snapshots": on_host(x.snapshots), "changes": on_host(x.changes)}
+            for x in step.outer.exchanges
+        ],
+    }
+
+
+def _save_amounts(gradients: Sequence[Gradient], kind: str) -> dict[str, Any]:
+    kept = {each.name: getattr(each, kind).kept for each in gradients}
+    return {
+        name: {"tensor": each.tensor.to("cpu", copy=True), "loss_scale": each.loss_scale}
+        for name, each in kept.items()
+        if each
+    }
+
+
+def is_of_one_rank(part: Part) -> bool:
+    """Or else it serves any rank."""
+    return any(part[key] for key in (*_KINDS, "exchanges"))
+
+
+def require_fit(reducer: Reducer, part: Part) -> None:
+    """Parameters may have been added since, but none that was saved may be gone."""
+    shapes = {each.name: list(each.parameter.shape) for each in reducer.gradients}
+    for name, shape in part["shapes"].items():
+        if shapes.get(name) != list(shape):
+            now = f"has the shape {shapes[name]}" if name in shapes else "is missing"
+            raise ValueError(f"it was saved with {name!r} of shape {list(shape)}, which {now} here")
+
+
+def load(reducer: Reducer, settings: Settings, part: Part, is_same_job: bool) -> None:
+    """All but the residuals. `is_same_job` says that the part is this very rank's."""
+    step, saved = reducer.step, part["progress"]
+    progress = Progress(**{**saved, "choice": saved["choice"] and Choice(**saved["choice"])})
+    if not is_same_job:
+        progress.choice = progress.wire_bits = None
+    step.adopt(progress)
+    step.held_steps *= settings.accumulated_steps > 1
+    step.order = list(part["order"])
+    for key, tensor in on_host(part["warm_starts"]).items():
+        step.warm_starts[key].kept = Amount(tensor, 1.0)
+    step.outer = OuterState()
+    if settings.local_steps:
+        step.outer = OuterState(part["local_steps"], part["shared"], part["momentum"]).common_part()
+        step.outer.exchanges = [
+            Exchange(each["due"], on_host(each["snapshots"]), on_host(each["changes"]))
+            for each in (part["exchanges"] if is_same_job else ())
+        ]
+
+
+def load_residuals(
+    reducer: Reducer, settings: Settings, parts: Sequence[Part], factor: float
+) -> None:
+    """This rank takes over those of the parts, times `factor`."""
+    is_used = settings.accumulated_steps > 1, settings.downsampling > 1 or bool(settings.power_sgd)
+    for kind, is_on in zip(_KINDS, is_used):
+        if not is_on and any(part[kind] for part in parts):
+            message = "the wire state has residuals of a setting that is now off; they are dropped"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        for gradient in reducer.gradients:
+            saved = [x[kind][gradient.name] for x in parts if is_on and gradient.name in x[kind]]
+            _put(getattr(gradient, kind), saved, factor, gradient.parameter.device)
+
+
+def _put(residual: Residual, saved: Sequence[Part], factor: float, device: torch.device) -> None:
+    residual.clear()
+    if saved:
+        scale = saved[0]["loss_scale"]
+        tensors = [x["tensor"].to(device) * (factor * scale / x["loss_scale"]) for x in saved]
+        tensors.sort(key=lambda each: each.is_sparse)  # a dense one can take a sparse one
+        residual.kept = Amount(sum(tensors[1:], tensors[0]), scale)
