@@ -233,15 +233,10 @@ class Settings:
             return f"{quote(self.given[field])} (as {self.synonyms[field]})"
         return quote(self.given[field]) if field in self.given else "unset"
 
-    def _shared_value(self, field: str) -> Any:
-        """To set one of the wire's variables says more than its value does."""
-        is_unset = field in (*OF_CASTS, "wire_bits") and field not in self.given
-        return None if is_unset else getattr(self, field)
-
     def shared_values(self) -> dict[str, tuple[Any, str]]:
         """By variable, the value that all ranks must have, and how it came about here."""
         return {
-            field.metadata["variable"]: (self._shared_value(name), self._origin(name))
+            field.metadata["variable"]: (getattr(self, name), self._origin(name))
             for name, field in FIELDS.items()
             if field.metadata["shared"]
         }

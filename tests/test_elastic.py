@@ -230,3 +230,21 @@ def test_from_python():
         (0, 5),
         (1, 5),
     ]
+
+
+def test_local_steps_go_on_through_a_loss_and_a_newcomer(tmp_path):
+    job = ElasticJob(tmp_path, (0, "step", 11, "SIGKILL"), goes_on=True)
+    variables = {"PERSEUS_LOCAL_STEPS": "4", "PERSEUS_ALLREDUCE_FUSION": "2"}
+    variables |= {
+        "PERSEUS_WIRE_BITS": "8",
+        "PERSEUS_ALLREDUCE_DTYPE": "",
+        "PERSEUS_REPLICA_CHECK": "raise",
+    }
+    job.start(
+        "-np", 3, "--min-np", 1, "--max-np", 4, *job.discover(loopbacks(1, 1, 1)), **variables
+    )
+    job.await_size(2)
+    job.discover(loopbacks(0, 1, 1, 2))
+    job.await_size(4)
+    job.succeed(4, as_one_process=False)
+    assert (job.sizes()[:2], job.sizes()[-1]) == ([3, 2], 4)

@@ -15,6 +15,10 @@ from support.processes import ROOT
 BAD_VALUES = {
     "PERSEUS_ALLREDUCE_DTYPE": ["3", "-1", "fp16", "1.0"],
     "PERSEUS_ALLREDUCE_GRADIENT_SCALE": ["0", "-10", "nan", "inf", "ten"],
+    "PERSEUS_WIRE_BITS": ["0", "2", "12", "64", "8.0", "int8"],
+    "PERSEUS_LOCAL_STEPS": ["-1", "2.5", "many"],
+    "PERSEUS_OUTER_LR": ["0", "-1", "nan"],
+    "PERSEUS_OUTER_MOMENTUM": ["-0.1", "1", "nan"],
     "PERSEUS_ALLREDUCE_NANCHECK": ["2", "maybe"],
     "PERSEUS_ALLREDUCE_STREAMS": ["0", "13", "2.5", "four"],
     "PERSEUS_ALLREDUCE_FUSION": ["-1", "129"],

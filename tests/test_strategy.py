@@ -41,7 +41,7 @@ def test_it_checks_and_converts_what_it_is_given():
 @pytest.mark.parametrize("field", settings.FIELDS)
 def test_spelling_out_a_default_changes_nothing(field):
     default = settings.FIELDS[field].default
-    pins = field in ("wire", "lanes", "mode")
+    pins = field in ("wire", "wire_bits", "lanes", "mode")
     spellings = [default, *([default.name.lower()] if isinstance(default, enum.Enum) else [])]
     for others in ({}, {"lanes": 2}, {"half": "bf16"}, {"no_lane_tuning": True}):
         left_out = Strategy(**{name: value for name, value in others.items() if name != field})

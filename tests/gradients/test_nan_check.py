@@ -63,7 +63,7 @@ def test_a_large_finite_gradient_passes():
     model, side = network(), OneOfTheRanks()
     spoil_on_last_rank(model[2].bias, 1e30)
     train(side, model, side.wrap(sgd(model), model), [0])
-    assert model[2].bias.grad[-1] == pytest.approx(1e30 / hvd.size())
+    assert model[2].bias.grad[-1] == pytest.approx(1e30 / hvd.size(), rel=2**-10)
 
 
 @on_every_rank

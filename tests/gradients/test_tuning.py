@@ -114,7 +114,7 @@ def test_one_rank_that_asks_for_determinism_turns_it_off(pools):
         finally:
             torch.use_deterministic_algorithms(False)
 
-    assert pools[TWO_RANKS].configure().run(train) == [{(4, None, False)}] * 2
+    assert pools[TWO_RANKS].configure().run(train) == [{(4, None)}] * 2
 
 
 @pytest.mark.parametrize("shape", [TWO_RANKS, TCP_HOSTS], ids=["one host", "hosts"])

@@ -91,7 +91,8 @@ def test_an_overflow_on_tcp_is_sent_again(job_with):
             for each, size in zip(ddp.parameters(), sizes):
                 assert (each.grad == 1.5 * size).all()
 
-    run_in_group(job_with(**ON_TCP), NCCL, check, PERSEUS_GLOO_NETWORK_INTERFACE="lo")
+    variables = {"PERSEUS_GLOO_NETWORK_INTERFACE": "lo", "PERSEUS_ALLREDUCE_DTYPE": "0"}
+    run_in_group(job_with(**ON_TCP), NCCL, check, **variables)
 
 
 @pytest.mark.oldest

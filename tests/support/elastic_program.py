@@ -15,7 +15,7 @@ import torch
 
 import perseus.torch.horovod as hvd
 from perseus.runtime import linking
-from perseus.torch.optim import ShardedOptimizer
+from perseus.torch.optim import ShardedOptimizer, synchronize_weights
 from perseus.transport import inside_host
 from support.reference import bits, values
 
@@ -112,7 +112,7 @@ def train(state, worker):
             else:
                 state.check_host_updates()
             if worker.is_done(state):
-                return
+                return synchronize_weights(state.optimizer)
             time.sleep(worker.plan["pause"])
         state.epoch += 1
 

@@ -64,8 +64,11 @@ def pretend_hosts(wish):
     """On a rank, before its job starts."""
     hosts = json.loads(wish)["hosts"]
     _patch(nccl, has_rdma=lambda: json.loads(wish)["rdma"])
-    if not hosts:
-        return
+    if hosts:
+        group_ranks(hosts)
+
+
+def group_ranks(hosts):
     find_leader = HostLinks.find_leader
 
     def among_own_host(links, names):

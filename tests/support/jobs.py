@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 
 from support import gpu, launchers
 from support.pool import Pool
@@ -25,6 +26,13 @@ MPI_RANKS = Shape(launchers.mpirun, (0, 0, 0, 0))
 FOUR_RANKS = Shape(launchers.perseusrun, (0, 0, 0, 0)) if gpu.IS_REAL else MPI_RANKS
 TCP_HOSTS = Shape(launchers.by_hand_on_hosts, (0, 1, 0, 2))
 MPI_HOSTS = Shape(launchers.mpirun_on_hosts, (0, 0, 1, 1, 1))
+
+
+def on_hosts(*host_of_rank):
+    """The shape and the variables of a job whose hosts are pretended, and meet over loopback."""
+    shape = {2: TWO_RANKS, 3: THREE_RANKS}[len(host_of_rank)]
+    return shape, {"TEST_HOSTS": json.dumps(host_of_rank), "PERSEUS_GLOO_NETWORK_INTERFACE": "lo"}
+
 
 # Gradients are uncompressed throughout, so that results can be held to tight bounds.
 _EXACT = {"PERSEUS_ALLREDUCE_DTYPE": "1"}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import json
 import os
 import re
 import signal
@@ -32,6 +33,8 @@ def _restart(variables):
     wish = variables.get("TEST_GPU")
     if wish:
         gpu.pretend_hosts(wish)
+    if hosts := variables.get("TEST_HOSTS"):
+        gpu.group_ranks(json.loads(hosts))
     with environment(variables):
         hvd.init()
     if wish:

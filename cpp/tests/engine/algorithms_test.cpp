@@ -87,6 +87,38 @@ TEST(ManyHosts, ShortSlicesAreRelayedAndGiveTheBitsOfASumInOrder) {
   EXPECT_EQ(cost_with(Compress::BetweenHosts).bytes, each / 2 + each);
 }
 
+// A tensor by itself is relayed, and beside a long one it is sliced.
+TEST(ManyHosts, BlocksGiveTheSameBitsWhereverATensorLies) {
+  constexpr size_t kHosts = 33, kCount = 3001;
+  Job job(hosts_of(kHosts, 1));
+  const auto value_of = [](size_t rank, size_t i) { return 1e-9f * ((i * 7 + rank * rank) % 13); };
+  for (int bits : {16, 4}) {
+    std::vector<Floats> results;
+    std::vector<size_t> messages;
+    for (size_t before : {5, 250'000}) {
+      std::vector<Floats> found(kHosts);
+      const auto sum = [&](int rank, Engine& engine) {
+        Floats first(before, 1e9), &values = found[rank];
+        while (values.size() < kCount) values.push_back(value_of(rank, values.size()));
+        Request request = gradient_of("x", first);
+        request.segments.push_back({bytes_of(values), bytes_of(values), kCount, 77});
+        request.compress = Compress::BetweenHosts;
+        request.block_bits = bits;
+        EXPECT_EQ(outcome(engine, request), "done");
+      };
+      messages.push_back(cost_of(job, sum).messages);
+      results.insert(results.end(), found.begin(), found.end());
+    }
+    EXPECT_LT(messages[0], messages[1]);
+    EXPECT_EQ(std::count(results.begin(), results.end(), results[0]), 2 * long{kHosts});
+    for (size_t i = 0; i < kCount; ++i) {
+      double exact = 0;
+      for (size_t rank = 0; rank < kHosts; ++rank) exact += value_of(rank, i);
+      ASSERT_NEAR(results[0][i], exact, exact * (bits == 16 ? 1e-3 : 0.5));
+    }
+  }
+}
+
 TEST_P(Algorithms, InTwoLevelsFewerRanksCarryAShorterSum) {
   Job job(hosts_of(n, 2));
   const size_t slice = 32 << 10, each = 2 * (n - 1) * slice;

@@ -49,6 +49,8 @@ class GroupJob:
         environment = strategy.environment()
         rendezvous = StoreRendezvous(store, rank, len(global_ranks), None)
         rendezvous.shown_ranks = global_ranks
+        if settings.AGENT_VARIABLE in environment:  # perseusrun's hosts are those of its list
+            rendezvous.given_host = environment.get("HOROVOD_HOSTNAME")
         rendezvous.start_seconds, rendezvous.entrance = seconds, entrance
         if is_world:
             port = environment.get("MASTER_PORT", "")

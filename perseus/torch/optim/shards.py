@@ -14,6 +14,7 @@ from perseus.torch import cuda
 from perseus.torch.ops import collectives, objects, shards, tensors
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.optim.extensions import parameters_of
+from perseus.torch.reducer import policy
 from perseus.torch.reducer.reducer import Reducer
 
 # These are of the whole parameter, which their shape cannot tell if that is a scalar too.
@@ -51,7 +52,10 @@ class Shards:
 
     def _comm(self) -> Communicator | None:
         """None for a rank that is alone."""
-        comm = self.reducer.config.comm_in(current.job())
+        job, config = current.job(), self.reducer.config
+        comm = config.comm_in(job)
+        if comm and job.comms.host:
+            comm = policy.choose_among(job, comm, config).comm_for_gradients(job, comm)
         comm = comm if comm and comm.size > 1 else None
         if self._place and self._place != (comm and (comm.index, comm.size)):
             raise RuntimeError(

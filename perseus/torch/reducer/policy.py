@@ -96,3 +96,8 @@ def choose(settings: Settings, config: ReducerConfig) -> type[SyncPolicy]:
     if conflict := policy.conflict(settings, config) or next(filter(None, conflicts), None):
         raise SettingsError(conflict)
     return policy
+
+
+def choose_among(job: Job, comm: Communicator, config: ReducerConfig) -> type[SyncPolicy]:
+    policy = choose(job.settings, config)
+    return SyncPolicy if policy.is_idle(job, comm) else policy

@@ -89,8 +89,7 @@ class Reducer:
     def connect(self, job: Job, comm: Communicator, label: str | Label) -> Context:
         self.disconnect()
         text, provisional = (label, None) if isinstance(label, str) else (label.text(), label)
-        kind = policy.choose(job.settings, self.config)
-        kind = policy.SyncPolicy if kind.is_idle(job, comm) else kind
+        kind = policy.choose_among(job, comm, self.config)
         own = kind.comm_for_gradients(job, comm)
         self.rounds = Rounds(
             kind(Context(job, own, text, self.config, self.step, comm)), provisional

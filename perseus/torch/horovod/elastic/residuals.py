@@ -60,6 +60,8 @@ class Residuals:
         job = current.job()
         if reducer is None or not job.settings.local_steps or reducer.config.ranks is not None:
             return
+        with reducer.exclusive():
+            reducer.disconnect()  # so that all start alike, newcomers or not
         step = reducer.step
         told = list(
             objects.allgather_object(step.outer.steps, "local steps", job.comms.world).values()
