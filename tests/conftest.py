@@ -55,6 +55,9 @@ _SLOW_CASES = re.compile(
     r"|between_folds\[(unpickled|another_that|the_same)|names_the_parameter_and_the_rank.*--inf"
     r"|children_end_in_every_way\[(the program imports|Perseus starts|MPI between|perseusrun|torch)"
     r"|same_weights_as_on_gloo\[3 ranks-compiled outside|subgroup_is_named\w+\[(gloo-ex|perseus-ra)"
+    r"|test_other_types\[(?!2 hosts|TCP|GPU, NCCL, 2 x)|neither_on_buckets\w+\[(16|8)-hosts1"
+    r"|\[(MPI, two levels|GPU, NCCL, (3 hosts|uneven hosts)|GPU, CPU-Reduce)-(16|8)\]"
+    r"|rounding_is_unbiased\[8-(TCP|GPU)|equals_the_reference\[MPI-(?!fragments)"
     r"|loss_and_a_newcomer\[FP16|did_not_start\[(in a|after a)|share_the_first_node\[(10.*1|local)"
 )
 

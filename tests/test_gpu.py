@@ -100,7 +100,10 @@ def test_a_lone_rank(pools):
     [
         (gpu.variables(), f"{NCCL}1 lane; wire format FP32, since the GPUs are in one host\n"),
         (gpu.variables(hosts=[0, 1], rdma=True), f"{NCCL}.*FP32, since the hosts have RDMA\n"),
-        (gpu.variables(hosts=[0, 1]), f"{NCCL}.*of 16 bits, since host .* has no RDMA and .* TCP\n"),
+        (
+            gpu.variables(hosts=[0, 1]),
+            f"{NCCL}.*of 16 bits, since host .* has no RDMA and .* TCP\n",
+        ),
         (
             {**gpu.variables(), "AIAK_FP16_COMPRESSION": "2", "PERSEUS_ALLREDUCE_STREAMS": "3"},
             f"{NCCL}up to 3 lanes.*; wire format BF16, as AIAK_FP16_COMPRESSION asks\n",

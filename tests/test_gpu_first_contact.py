@@ -15,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 import perseus.torch.horovod as hvd
 from perseus.torch.optim import LAMB, ShardedOptimizer, mixed_precision
 from support import gpu
+from support.blocks import assert_within_blocks
+from support.feed import reduced
 from support.groups import EXACT, HAS_BACKEND, TURNED_OFF, run_in_group
 from support.jobs import TWO_RANKS
 from support.reference import FLOATS, all_values, assert_rounded, bits, values, widened
@@ -118,6 +120,21 @@ def test_kernels_convert_to_16_bits_and_notice_an_overflow(job):
         np.testing.assert_allclose(found, everyone.mean(0), 1e-6, 4e-3)
 
     job.run(reduce)
+
+
+@pytest.mark.parametrize("width", [16, 8, 4])
+def test_kernels_give_the_hosts_bits_in_blocks(pools, width):
+    def reduce():
+        everyone = all_values(2, (300_001,)) * np.logspace(-30, 30, 300_001)
+        (found,) = reduced(torch.tensor(everyone[hvd.rank()], dtype=torch.float32))
+        assert_within_blocks(widened(found.cpu()), everyone, width)
+        return bits(found)
+
+    results = []
+    for has_nccl in (False, True):  # CPU-Reduce has the host's kernels
+        variables = gpu.variables(has_nccl, hosts=[0, 1])
+        results += pools[TWO_RANKS].configure(PERSEUS_WIRE_BITS=str(width), **variables).run(reduce)
+    assert len(set(results)) == 1
 
 
 @on_each_transport

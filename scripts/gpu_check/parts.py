@@ -40,7 +40,7 @@ def _shared(name: str, about: str, tests: str) -> Part:
 _PARTS = [
     Part(
         "kernels",
-        "Pack, unpack and 16-bit conversion, by CPU-Reduce and NCCL; torch's NCCL as the control.",
+        "Pack, unpack, casts and blocks, by CPU-Reduce and NCCL; torch's NCCL as the control.",
         rf"{_FIRST_CONTACT}::test_(kernels|control)",
         is_quick=True,
         seconds=100,
