@@ -39,8 +39,8 @@ def python(program):
 
 def test_its_hosts_are_those_of_perseusruns_list():
     program = START + "dist.init_process_group('gloo')\ntrain(ddp := model())"
-    flags = "-np", 2, "-H", "127.0.0.1:1,127.0.0.2:1", warm.python(), "-c", program
-    output = Processes([launchers.run_perseusrun(*flags)], GLOO_SOCKET_IFNAME="lo").succeed()
+    flags = "-np", "2", "-H", "127.0.0.1:1,127.0.0.2:1", warm.python(), "-c", program
+    output = launchers.run_perseusrun(*flags, GLOO_SOCKET_IFNAME="lo").succeed()
     assert "2 ranks on 2 hosts" in output and "blocks of 16 bits between hosts" in output
 
 

@@ -38,19 +38,20 @@ Lane::Lane(const Topology& topology, SharedSlots slots, std::unique_ptr<Exchange
 }
 
 void Lane::allreduce(const Payload& payload, Reduction reduction, Compress where) {
+  if (where == Compress::Nowhere) reduction.compression.reset();
   // A tensor of 16 bits may not shrink, but its FP32 partial sums do, between hosts.
-  const auto between_hosts = where == Compress::Nowhere ? std::nullopt : reduction.compression;
-  const bool flat = exchanger_ && !two_level_;
-  const bool first_hop_compressed =
-      between_hosts && between_hosts->shrinks(reduction.type) &&
-      (flat || (where == Compress::Everywhere && !between_hosts->block_bits));
-  if (!first_hop_compressed) reduction.compression.reset();
+  const Reduction between_hosts = reduction;
+  const bool is_flat = exchanger_ && !two_level_;
+  const bool casts_in_host = where == Compress::Everywhere && !reduction.block_bits();
+  if (!reduction.shrinks() || !(is_flat || casts_in_host)) reduction.compression.reset();
   if (!exchanger_) return host_.allreduce(payload, reduction);
-  const bool has_blocks =
-      flat ? reduction.block_bits() : between_hosts && between_hosts->block_bits;
-  const Payload spread = has_blocks ? payload.in_blocks() : Payload();
-  if (flat) return everyone_->pipeline().allreduce(has_blocks ? spread : payload, reduction);
-  two_levels_->allreduce(has_blocks ? spread : payload, reduction, between_hosts);
+
+  const auto reduce = [&](const Payload& laid_out) {
+    is_flat ? everyone_->pipeline().allreduce(laid_out, reduction)
+            : two_levels_->allreduce(laid_out, reduction, between_hosts.compression);
+  };
+  (is_flat ? reduction : between_hosts).block_bits() ? reduce(payload.in_blocks())
+                                                     : reduce(payload);
 }
 
 void Lane::share(const std::vector<Payload>& blocks) {
@@ -97,8 +98,7 @@ void Lane::alltoall(std::vector<Segment> sends, std::vector<Segment> receives, s
 }
 
 void Lane::reduce_scatter(const std::vector<Segment>& blocks, Reduction reduction) {
-  const bool shrinks = reduction.block_bits() && reduction.compression->shrinks(reduction.type);
-  if (!exchanger_ || !(shrinks || two_level_)) reduction.compression.reset();
+  if (!exchanger_ || !(reduction.shrinks() || two_level_)) reduction.compression.reset();
   if (!exchanger_) return host_.reduce_scatter(blocks, reduction);
   if (!two_level_) return everyone_->reduce_scatter(blocks, reduction);
   scatter_->run(blocks, reduction);

@@ -13,10 +13,6 @@ struct Compression {
   DType wire;
   double scale;
   int block_bits = 0;
-
-  bool shrinks(DType type) const {
-    return static_cast<size_t>(block_bits ? block_bits : 16) < 8 * size_of(type);
-  }
 };
 
 // What an allreduce computes over one group of ranks.
@@ -31,6 +27,10 @@ struct Reduction {
   bool is_native = false;         // NCCL may use its own arithmetic: ncclAvg, and sums in 16 bits
 
   int block_bits() const { return compression ? compression->block_bits : 0; }
+  // Whether the tensors' own type does.
+  bool shrinks() const {
+    return compression && (block_bits() ? block_bits() : 16) < static_cast<int>(8 * size_of(type));
+  }
 };
 
 }  // namespace perseus

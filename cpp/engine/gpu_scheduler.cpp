@@ -78,7 +78,9 @@ void GpuScheduler::note_submitted(const OperationPtr& operation) {
   }
   for (const GpuPlace& place : operation->places) {
     if (place.device == gpu_.home() || std::exchange(has_told_of_several_gpus_, true)) continue;
-    negotiator_.post({Ticket::kSeveralGpus, 0, Ticket::kImmediate});
+    // The tickets of a set on one host would overtake the one that goes by way of rank 0.
+    for (uint16_t hosts : {1, 0})
+      negotiator_.post({Ticket::kSeveralGpus, 0, Ticket::kImmediate, 0, hosts});
   }
 }
 
@@ -96,7 +98,9 @@ Operations GpuScheduler::unconfirmed() const {
 }
 
 bool GpuScheduler::apply(const Ticket& decision) {
-  if (decision.key == Ticket::kSeveralGpus) return some_rank_has_several_gpus_ = true;
+  if (decision.key == Ticket::kSeveralGpus) {
+    return (decision.is_for_one_host() ? host_has_several_gpus_ : job_has_several_gpus_) = true;
+  }
   if (decision.key == Ticket::kGpuStall) {
     executor_.push({{}, [this, position = program_order_.count](Lane& lane, const Operations&) {
                       if (auto stall = gpu_.examine_stall(lane, position)) health_.fail(*stall);
@@ -113,7 +117,7 @@ bool GpuScheduler::apply(const Ticket& decision) {
 void GpuScheduler::schedule(Operations group) {
   const Request& request = group.front()->request;
   const bool needs_rows = request.sizes_output_late() && !request.has_output;
-  if (needs_rows || some_rank_has_several_gpus_) return locate(std::move(group));
+  if (needs_rows || may_have_several_gpus(request.set)) return locate(std::move(group));
   const Topology& topology = sets_.at(request.set).topology;
   const auto collective = std::make_shared<Collective>(collective_of(topology, group));
   if (request.has_output)
@@ -121,12 +125,16 @@ void GpuScheduler::schedule(Operations group) {
   dispatch({std::move(group), collective}, {});
 }
 
+bool GpuScheduler::may_have_several_gpus(uint32_t set) const {
+  return sets_.at(set).topology.host_count() == 1 ? host_has_several_gpus_ : job_has_several_gpus_;
+}
+
 // The ranks tell each other on which GPUs the tensors are, and how many rows they have.
 void GpuScheduler::locate(Operations group) {
   const uint32_t set = group.front()->request.set;
   const auto items = std::make_shared<std::map<DeviceMap, Item>>();
-  const auto run = [this, items, asks = some_rank_has_several_gpus_](Lane& lane,
-                                                                     const Operations& operations) {
+  const auto run = [this, items, asks = may_have_several_gpus(set)](Lane& lane,
+                                                                    const Operations& operations) {
     std::vector<uint64_t> own;
     for (const OperationPtr& operation : operations) {
       const int device = operation->request.gpu->device;

@@ -78,6 +78,7 @@ class GpuScheduler {
   };
 
   GpuHooks hooks();
+  bool may_have_several_gpus(uint32_t set) const;
   void locate(Operations group);
   void dispatch(Item item, const DeviceMap& devices);
   size_t demand_of(const Line& line, const Item& item) const;
@@ -108,7 +109,9 @@ class GpuScheduler {
   size_t own_at_next_sweep_ = 0;
 
   bool has_told_of_several_gpus_ = false;
-  bool some_rank_has_several_gpus_ = false;  // by the log
+  // Whether some rank has, by the log.
+  bool host_has_several_gpus_ = false;
+  bool job_has_several_gpus_ = false;
 };
 
 }  // namespace perseus

@@ -14,6 +14,8 @@ constexpr Duration kStuckInterval = std::chrono::milliseconds(500);
 // The ranks outside a process set may never be blocked, so one that waits inside calls for
 // snapshots: after this long, and then whenever the wait has doubled.
 constexpr Duration kBlockedInSetAfter = std::chrono::milliseconds(50);
+// Snapshots hold all ranks up for a round trip, which a host that works by itself is to be spared.
+constexpr Duration kBlockedInHostAfter = std::chrono::seconds(1);
 constexpr int kSnapshotsInTimeout = 8;
 constexpr double kSecondsBeforeStallReport = 3;
 
@@ -77,6 +79,9 @@ void StallDetector::note_blocked(Waiter& waiter, Duration waited, Duration quiet
   } else if (join_.has_any_joined() && !join_.has_joined() &&
              !std::exchange(waiter.has_asked_the_joined, true)) {
     call_for_snapshots();  // for a process set, they answer only what is waited for
+  } else if (topology_.host_count() > 1 && waiter.operation->ticket.is_for_one_host() &&
+             waited < kBlockedInHostAfter) {
+    return;
   } else if (stuck_ && waiter.options->give_way > 0 && !waiter.is_in_snapshot) {
     call_for_snapshots();  // here is a way out that the last verdict did not know of
   } else if (const bool may_be_stuck_still = std::exchange(has_given_way_, false);

@@ -10,7 +10,8 @@ namespace perseus {
 // All of it is queued on one stream, and the host has nothing to wait for or to read.
 class BlockExchange {
  public:
-  // The elements that a buffer has room for, beside their blocks going out and coming in.
+  // The elements that a buffer has room for, beside their blocks going out and coming in. Each
+  // takes 4 bytes, and twice 2.5 at most: a slice of one block of 16 bits has 80 bytes.
   static size_t capacity_of(size_t buffer_bytes) {
     return buffer_bytes / 9 / block::kValues * block::kValues;
   }

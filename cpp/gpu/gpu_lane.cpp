@@ -61,8 +61,9 @@ GpuLane::GpuLane(const LaneSetting& setting, int index)
       index_(index),
       stream_(setting.device.new_stream()),
       buffer_(setting.device.allocate(setting.buffer_bytes)),
-      narrow_buffer_(setting.route.two_level ? setting.device.allocate(setting.buffer_bytes / 2)
-                                             : nullptr),
+      narrow_buffer_(setting.route.casts_between_levels()
+                         ? setting.device.allocate(setting.buffer_bytes / 2)
+                         : nullptr),
       packer_(setting.device, setting.module, setting.parts_in_flight) {}
 
 // A compressed piece is no longer than others, as it may have to be sent again in full.

@@ -153,7 +153,7 @@ Compress Launcher::compression_for(const Step& step) {
   const LaneSetting& setting = step.work->circuit.setting;
   Backoff& backoff = step.work->circuit.backoff;
   Compress where = collective.compress;
-  if (where == Compress::BetweenHosts && !setting.route.two_level) {
+  if (where == Compress::BetweenHosts && !setting.route.casts_between_levels()) {
     where = setting.topology.host_count() > 1 ? Compress::Everywhere : Compress::Nowhere;
   }
   const Reduction& reduction = collective.reduction;

@@ -24,6 +24,8 @@ struct GpuRoute {
   bool sends_blocks = false;
   int lanes = 1;  // at most
   bool is_short_of_shared_memory = false;
+
+  bool casts_between_levels() const { return two_level && !sends_blocks; }
 };
 
 // NCCL_LAUNCH_ORDER_IMPLICIT, which holds for the whole process from its first communicator on.

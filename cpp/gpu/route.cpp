@@ -61,11 +61,13 @@ std::string obstacle_to_nccl(const std::vector<Card>& cards, const Topology& top
 }
 
 // Half of what is free is left to others, such as the workers of a data loader.
-int lanes_that_fit(const std::vector<Card>& cards, const Topology& topology, int most) {
+int lanes_that_fit(const std::vector<Card>& cards, const Topology& topology, int most,
+                   bool two_level) {
   uint64_t lanes = most;
   for (int rank = 0; rank < topology.size(); ++rank) {
     const uint64_t neighbours = topology.ranks_on(topology.host_of(rank)).size();
-    lanes = std::min(lanes, cards[rank].free_shared_memory / 2 / (neighbours * kProxyBytes));
+    const uint64_t room = cards[rank].free_shared_memory / 2 / (neighbours * kProxyBytes);
+    lanes = std::min(lanes, room - (two_level && room > 0));  // where the first lane has two
   }
   return std::max(static_cast<int>(lanes), 1);
 }
@@ -89,7 +91,7 @@ GpuRoute route_over_nccl(const std::vector<Card>& cards, const Topology& topolog
   if (options.fits_lanes && !route.two_networks) {
     // One communicator fills the links inside a host, and lanes that take turns gain nothing.
     const bool gains = topology.host_count() > 1 && order != LaunchOrder::Unavailable;
-    route.lanes = gains ? lanes_that_fit(cards, topology, most_lanes) : 1;
+    route.lanes = gains ? lanes_that_fit(cards, topology, most_lanes, two_level) : 1;
     route.is_short_of_shared_memory = gains && route.lanes < most_lanes;
   }
   route.orders_launches =

@@ -18,10 +18,9 @@ template <int kBits>
 VECTOR inline Ints levels_of(Floats values, unsigned scale, Words draws) {
   const Floats exact =
       values / block::as_float(scale << 16) * static_cast<float>(block::kLevels<kBits>);
-  const Ints whole = __builtin_convertvector(exact, Ints);
-  const Floats rest = exact - __builtin_convertvector(whole, Floats);
-  const Floats threshold =
-      __builtin_convertvector(reinterpret_cast<Ints>(draws >> 8), Floats) * 0x1p-24f;
+  const Ints whole = to_ints(exact);
+  const Floats rest = exact - to_floats(whole);
+  const Floats threshold = to_floats(reinterpret_cast<Ints>(draws >> 8)) * 0x1p-24f;
   return whole - (rest > threshold) + (-rest > threshold);  // true is -1
 }
 
@@ -49,7 +48,7 @@ VECTOR inline Floats get(const std::byte* in, size_t v, float unit) {
   } else {
     Ints levels = load_bytes(in + v * kWidth % value_bytes(kBits));
     if (kBits == 4) levels = v < kVectors / 2 ? ((levels & 15) ^ 8) - 8 : levels >> 4;
-    const Floats values = __builtin_convertvector(levels, Floats) * unit;
+    const Floats values = to_floats(levels) * unit;
     return reinterpret_cast<Floats>(reinterpret_cast<Ints>(values) |
                                     (levels < -block::kLevels<kBits>));  // all ones is a NaN
   }

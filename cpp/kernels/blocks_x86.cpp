@@ -27,6 +27,14 @@ VECTOR inline unsigned largest(Ints values) {
   return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_shuffle_epi32(most, 0b10110001)));
 }
 
+VECTOR inline Ints to_ints(Floats values) {
+  return reinterpret_cast<Ints>(_mm256_cvttps_epi32(values));
+}
+
+VECTOR inline Floats to_floats(Ints values) {
+  return _mm256_cvtepi32_ps(reinterpret_cast<__m256i>(values));
+}
+
 VECTOR inline Floats load_halves(const std::byte* at) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)));
 }
@@ -69,6 +77,14 @@ VECTOR inline unsigned largest(Ints values) {
   avx2_blocks::Ints halves[2];
   std::memcpy(halves, &values, sizeof halves);
   return avx2_blocks::largest(avx2_blocks::larger(halves[0], halves[1]));
+}
+
+VECTOR inline Ints to_ints(Floats values) {
+  return reinterpret_cast<Ints>(_mm512_maskz_cvttps_epi32(kAll, values));
+}
+
+VECTOR inline Floats to_floats(Ints values) {
+  return _mm512_maskz_cvtepi32_ps(kAll, reinterpret_cast<__m512i>(values));
 }
 
 VECTOR inline Floats load_halves(const std::byte* at) {

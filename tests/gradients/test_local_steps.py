@@ -1,5 +1,6 @@
 """Local steps, against NumPy in float64 on a problem whose gradients it can write down."""
 
+import time
 import warnings
 
 import numpy as np
@@ -175,7 +176,9 @@ def test_between_exchanges_a_host_needs_no_network(pools, get_network):
         train(*hvd.bowl[1:3], range(60))  # beyond tuning
 
     def go_on():
-        train(*hvd.bowl[1:3], range(20))
+        for step in range(20):
+            time.sleep(0.1 * (step < 4 and step % 2 == hvd.local_rank()))  # the others wait
+            train(*hvd.bowl[1:3], [step])
         del hvd.bowl
 
     job = pools[MPI_HOSTS].configure(PERSEUS_LOCAL_STEPS="100")

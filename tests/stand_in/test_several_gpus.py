@@ -1,5 +1,6 @@
 """One rank uses several GPUs. The tests say which one a tensor is on."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -10,7 +11,7 @@ import perseus.torch.horovod as hvd
 from perseus.torch import cuda
 from perseus.torch.optim import ShardedOptimizer
 from support import gpu
-from support.jobs import TWO_RANKS
+from support.jobs import THREE_RANKS, TWO_RANKS
 from support.reference import all_values, assert_rounded, values
 from support.training import compare_with_one_process, sgd, train
 
@@ -37,6 +38,21 @@ def test_every_collective_on_any_of_each_ranks_gpus(job):
         return gpu.count("communicators")
 
     assert job.run(check) in ([0, 0], [4, 4])
+
+
+def test_a_set_on_one_host_hears_of_a_second_gpu_before_its_first_use(pools):
+    def check():
+        pair, counts = hvd.add_process_set([1, 2]), []
+        for gpus in [(1, 2), (3, 2), (3, 2)] if hvd.rank() else ():
+            time.sleep(0.1 * (hvd.rank() == 1))  # so its ticket is the one that decides
+            with mock.patch.object(cuda, "device_of", lambda _: gpus[hvd.rank() - 1]):  # noqa: B023
+                hvd.allreduce(torch.ones(4), process_set=pair)
+            counts.append(gpu.count("communicators"))
+        assert not counts or counts[0] < counts[1] == counts[2]
+
+    job = pools[THREE_RANKS].configure(**gpu.variables(hosts=[0, 1, 1]))
+    job.forget_job()
+    job.run(check)
 
 
 def test_a_group_with_members_on_both(job):

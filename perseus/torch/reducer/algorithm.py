@@ -213,7 +213,9 @@ class BucketAlgorithm:
 def options_for(context: Context, member: Member, choice: Choice) -> ReduceOptions:
     job, link = context.job, Link.HOST
     if member.gpu is not None and context.gpu_lanes:
-        link = Link.NCCL_ON_TCP if job.gpu.crosses_tcp(context.comm.ranks) else Link.FAST_NCCL
+        ranks = context.comm.ranks
+        link = Link.NCCL_ON_RDMA if job.placement.count_hosts(ranks) > 1 else Link.NCCL_IN_HOST
+        link = Link.NCCL_ON_TCP if job.gpu.crosses_tcp(ranks) else link
     return context.config.bucket_options(
         job.settings, member.dtype, link, choice, context.step.wire_bits
     )

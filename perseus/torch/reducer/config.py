@@ -25,7 +25,8 @@ class Link(enum.Enum):
     """What carries a bucket."""
 
     HOST = enum.auto()  # shared memory, and the transport between hosts
-    FAST_NCCL = enum.auto()  # inside a host, or on RDMA
+    NCCL_IN_HOST = enum.auto()
+    NCCL_ON_RDMA = enum.auto()
     NCCL_ON_TCP = enum.auto()
 
 
@@ -84,19 +85,12 @@ class ReducerConfig:
             has_short_pieces=choice.has_short_pieces,
             is_gradient=True,
         )
-        is_default = self.wire is None and settings.given.keys().isdisjoint(("wire", "wire_bits"))
-        is_native = link is not Link.HOST and (is_default or dtype.itemsize > 2)
-        if is_default and link is Link.FAST_NCCL:
-            return dataclasses.replace(options, is_native=True)
         if self.uses_blocks(settings):
-            bits = chosen_bits or 16 if settings.wire_bits == AUTO else int(settings.wire_bits)
-            # NCCL sums 16-bit gradients as they are, unless another width is asked for.
-            is_native |= link is not Link.HOST and bits >= 16 and settings.wire_bits != 32
-            if bits < 32:
-                options = dataclasses.replace(
-                    options, compress=Compress.BETWEEN_HOSTS, block_bits=bits
-                )
-            return dataclasses.replace(options, is_native=is_native)
+            return _in_blocks(options, settings, dtype, link, chosen_bits)
+        is_default = self.wire is None and "wire" not in settings.given
+        is_native = link is not Link.HOST and (is_default or dtype.itemsize > 2)
+        if is_default and link in (Link.NCCL_IN_HOST, Link.NCCL_ON_RDMA):
+            return dataclasses.replace(options, is_native=True)
         is_bf16 = self.uses_bf16(settings)  # which has the range of FP32
         has_scale = not is_bf16 and settings.gradient_scale != AUTO
         return dataclasses.replace(
@@ -112,3 +106,20 @@ class ReducerConfig:
 
     def uses_bf16(self, settings: Settings) -> bool:
         return settings.half is Half.BF16 and self.wire is None
+
+
+def _in_blocks(
+    exact: ReduceOptions, settings: Settings, dtype: torch.dtype, link: Link, chosen: int | None
+) -> ReduceOptions:
+    bits = (chosen or 16) if settings.wire_bits == AUTO else int(settings.wire_bits)
+    if link is Link.NCCL_IN_HOST or (
+        link is Link.NCCL_ON_RDMA and "wire_bits" not in settings.given
+    ):
+        bits = 32
+    # NCCL sums gradients of 16 bits as they are, unless more or fewer are asked for.
+    is_narrow, is_on_nccl = dtype.itemsize == 2, link is not Link.HOST
+    if is_on_nccl and is_narrow and bits >= 16:
+        return dataclasses.replace(exact, is_native=settings.wire_bits != 32)
+    if bits == 32:
+        return dataclasses.replace(exact, is_native=is_on_nccl)
+    return dataclasses.replace(exact, compress=Compress.BETWEEN_HOSTS, block_bits=bits)
