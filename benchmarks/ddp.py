@@ -9,7 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from launching import Starter, launch, on_this_host, two_hosts
+from launching import Starter, launch, on_this_host
+from networks import two_hosts
 from report import number_text, table
 
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import dataclasses
 import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from launching import Starter, launch
+from launching import launch
+from networks import switched_hosts
 from report import number_text, table
-from support import hosts, launchers
 
 TRANSPORTS = ("tcp", "mpi")
 
@@ -45,21 +44,6 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-@contextlib.contextmanager
-def shaped(setup: Setup) -> Iterator[Starter]:
-    """Network namespaces with one rank each. The bucket holds 2 ms of traffic."""
-
-    def start(ranks: int, command: list[str]) -> list[str]:
-        command = ["env", "GLOO_SOCKET_IFNAME=eth0", *command]
-        return list(launchers.mpirun_on_hosts(network, range(ranks), command)[0])
-
-    with hosts.Network(hosts=setup.hosts) as network, contextlib.ExitStack() as limits:
-        for host in network.hosts:
-            burst = max(setup.megabits // 4, 256)
-            limits.enter_context(host.slowed(f"{setup.megabits}mbit", f"{burst}kb"))
-        yield start
-
-
 def _cells(rounds: list[dict[str, float]]) -> list[str]:
     """Of one transport: its time, the fastest peer's, and their ratio round by round."""
     if not rounds:
@@ -79,7 +63,7 @@ def measure(arguments: argparse.Namespace, setup: Setup) -> Iterator[list[str]]:
     found: dict[tuple[str, str], list[dict[str, float]]] = collections.defaultdict(list)
     words = [",".join(arguments.transports), *works]
     rounds = arguments.rounds if setup.hosts == 2 else 1
-    with shaped(setup) as start:
+    with switched_hosts(setup.hosts, setup.megabits) as start:
         for _ in range(rounds if works else 0):
             for row in launch(start, setup.hosts, "links_rank.py", words, arguments.deadline):
                 print(f"{setup}: {row}", file=sys.stderr, flush=True)

@@ -6,7 +6,8 @@ import argparse
 import statistics
 from pathlib import Path
 
-from launching import launch, on_this_host, two_hosts
+from launching import launch, on_this_host
+from networks import two_hosts
 from report import number_text, table
 
 CASES = {  # hosts, ranks, model
