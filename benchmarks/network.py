@@ -1,61 +1,77 @@
-"""Time, bytes and accuracy on two hosts at 1 Gbit/s, beside the peers."""
+"""The time and the bytes of a step between hosts, beside the peers."""
 
 from __future__ import annotations
 
 import argparse
 import collections
-import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import network_report
-from launching import launch, two_hosts
-from network_plan import ENTRIES, speed_goals
+import networks
+from launching import Starter, follow
+from network_plan import GIGABIT, HOROVOD, SITES, Layout, Plan
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments() -> tuple[Plan, argparse.Namespace]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="*", default=[2, 4], help="of both hosts")
-    parser.add_argument("--rounds", type=int, default=3, help="of the entries that goals compare")
-    parser.add_argument("--seeds", type=int, default=5, help="of the example, on 4 ranks")
-    parser.add_argument("--only", nargs="+", choices=ENTRIES, default=list(ENTRIES), metavar="NAME")
-    parser.add_argument("--deadline", type=float, default=1200, help="seconds for each launch")
+    parser.add_argument("--sites", action="store_true", help=f"at {SITES.link}")
+    parser.add_argument("--layouts", nargs="+", metavar="HOSTSxRANKS", help="such as 2x1")
+    parser.add_argument("--only", nargs="+", metavar="ENTRY", help="as the tables name them")
+    parser.add_argument("--rounds", type=int, default=3, help="of the main entries, on 2 hosts")
+    parser.add_argument("--deadline", type=float, default=600, help="seconds for each launch")
     parser.add_argument("--output", type=Path, default=Path("build/benchmark"), help="a folder")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    plan = SITES if arguments.sites else GIGABIT
+    entries = {name: None for layout in plan.layouts.values() for name in layout.entries}
+    for option, known in (("layouts", list(plan.layouts)), ("only", list(entries))):
+        chosen = getattr(arguments, option) or known
+        if not set(chosen) <= set(known):
+            parser.error(f"--{option} takes {', '.join(map(repr, known))}")
+        setattr(arguments, option, chosen)
+    return plan, arguments
 
 
-def launches(names: Sequence[str]) -> list[list[str]]:
+def launches(layout: Layout, arguments: argparse.Namespace) -> Iterator[list[str]]:
     """Horovod keeps a core busy and starts only once, so each of its entries has a launch."""
-    apart = [[name] for name in names if ENTRIES[name].library == "Horovod"]
-    return list(filter(None, [*apart, [name for name in names if [name] not in apart]]))
+    rounds = [*layout.entries, *layout.repeated * (arguments.rounds - 1)]
+    names = [name for name in rounds if name in arguments.only]
+    yield from ([name] for name in names if name in HOROVOD)
+    if others := [name for name in names if name not in HOROVOD]:
+        yield others
+
+
+def measure(
+    start: Starter, label: str, layout: Layout, arguments: argparse.Namespace
+) -> network_report.Costs:
+    costs: network_report.Costs = collections.defaultdict(list)
+    tuning = "untuned" if arguments.sites else "tuned"  # whose steps would take minutes there
+    for names in launches(layout, arguments):
+        words = [tuning, *names]
+        for row in follow(start, layout.ranks, "network_rank.py", words, arguments.deadline):
+            text = f"{label}, {row['entry']}: {row['ms']:.4g} ms, {row['MB']:.4g} MB"
+            print(text, file=sys.stderr, flush=True)
+            costs[row.pop("entry")].append(row)
+    return dict(costs)
 
 
 def main() -> None:
-    arguments = parse_arguments()
-    results: network_report.Results = collections.defaultdict(list)
-
-    def measure(ranks: int, *words: str) -> None:
-        for row in launch(start, ranks, "network_rank.py", words, arguments.deadline):
-            name = row.pop("entry")
-            for unit, value in row.items():
-                print(f"{ranks} ranks, {name}: {value:.4g} {unit}", file=sys.stderr, flush=True)
-                results[ranks, name, unit].append(value)
-
-    with two_hosts() as start:
-        for number, ranks in itertools.product(range(arguments.rounds), arguments.ranks):
-            compared = {name for goal in speed_goals(ranks) for name in (goal.entry, *goal.others)}
-            for names in launches([n for n in arguments.only if not number or n in compared]):
-                measure(ranks, "step", *names)
-        trained = [name for name in arguments.only if ENTRIES[name].points is not None]
-        if arguments.seeds and trained:
-            measure(network_report.TRAINING_RANKS, "accuracy", str(arguments.seeds), *trained)
-
-    report = network_report.Report(dict(results), arguments.ranks)
+    plan, arguments = parse_arguments()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    (arguments.output / "network.md").write_text(report.tables())
-    report.plot(arguments.output / "network.png")
-    print(f"\n{report.tables()}\nThe tables and the plot are in {arguments.output}")
+    text = f"A step of `slim` at {plan.link}.\n"
+    if arguments.sites:
+        with networks.two_sites() as start:
+            text += f"{networks.probe(start)}\n"
+    results = {}
+    for label in arguments.layouts:
+        layout = plan.layouts[label]
+        with layout.network() as start:
+            results[label] = measure(start, label, layout, arguments)
+        text += f"\n{network_report.costs_table(label, results[label], plan.yardsticks)}"
+        (arguments.output / f"{plan.name}.md").write_text(text)
+    network_report.plot(results, plan.link, arguments.output / f"{plan.name}.png")
+    print(f"\n{text}\nThe tables and the plot are in {arguments.output}")
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class Results:
         return {side: found for side in sides if (found := self._ratios[ranks, work, side])}
 
 
-def _ratio_text(ratios: Sequence[float], side: str = "") -> str:
+def ratio_text(ratios: Sequence[float], side: str = "") -> str:
     text = f"{number_text(statistics.median(ratios))}x {side}".strip()
     spread = f" ({number_text(min(ratios))} to {number_text(max(ratios))})"
     return text + spread if len(ratios) > 1 else text
@@ -66,8 +66,8 @@ def _comparison(results: Results, ranks: int, work: str) -> list[str]:
     fastest = min(peers, key=lambda side: statistics.median(peers[side]), default=None)
     limit = results.ratios(ranks, work, [plan.LIMIT]).get(plan.LIMIT)
     return [
-        _ratio_text(peers[fastest], fastest) if fastest else "",
-        _ratio_text([1 / each for each in limit]) if limit else "",
+        ratio_text(peers[fastest], fastest) if fastest else "",
+        ratio_text([1 / each for each in limit]) if limit else "",
     ]
 
 
@@ -86,7 +86,7 @@ def tables(results: Results, sizes: Sequence[int]) -> str:
 
     def speeds(ranks: int, work: str) -> list[str]:
         ratios = results.ratios(ranks, work, plan.PEERS)
-        return [_ratio_text(ratios[side]) if side in ratios else "" for side in plan.PEERS]
+        return [ratio_text(ratios[side]) if side in ratios else "" for side in plan.PEERS]
 
     timed = [(ranks, work) for ranks in sizes for work in plan.timed_works(ranks)]
     header = ["ranks", "work, ms", *SIDES, "speed over the fastest peer", "time over the barrier's"]

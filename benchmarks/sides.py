@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from timing import CROWDED, largest
 
@@ -32,6 +33,9 @@ class Side:
 
     def distribute(self, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
         return model, optimizer
+
+    def finish(self, optimizer: Any) -> None:
+        """Ends the training with the same weights on all ranks."""
 
     def close(self) -> None:
         pass
@@ -113,6 +117,9 @@ class Perseus(HorovodApi):
         with mock.patch.dict(os.environ, variables or {}):
             super().__init__("perseus.torch.horovod")
 
+    def finish(self, optimizer: Any) -> None:
+        importlib.import_module("perseus.torch.optim").synchronize_weights(optimizer)
+
 
 class Ddp(Side):
     def __init__(self, fp16: bool = False) -> None:
@@ -124,15 +131,36 @@ class Ddp(Side):
     def summer(self, tensor: torch.Tensor) -> Callable[[], object]:
         return lambda: dist.all_reduce(tensor)
 
-    def distribute(self, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
+    def _wrap(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
         with mock.patch.dict(os.environ, PERSEUS_USE_DDP_LAUNCHER="0"):
-            module = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+            return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+
+    def distribute(self, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
+        module = self._wrap(model)
         if self._fp16:
             module.register_comm_hook(None, default_hooks.fp16_compress_hook)
         return module, optimizer
 
     def close(self) -> None:
         dist.destroy_process_group()
+
+
+class DdpPowerSgd(Ddp):
+    """With torch's hook, and one bucket: the hook starts allreduces from Gloo's threads, so those
+    of several buckets would come in different orders on different ranks.
+    """
+
+    warm_steps = 1
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        self._state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)
+
+    def distribute(self, model: nn.Module, optimizer: Any) -> tuple[nn.Module, Any]:
+        with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1 << 30):  # for torch 2.1
+            module = self._wrap(model, bucket_cap_mb=1 << 10)
+        module.register_comm_hook(self._state, powerSGD_hook.powerSGD_hook)
+        return module, optimizer
 
 
 SIDES: dict[str, Callable[[], Side]] = {

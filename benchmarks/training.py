@@ -18,6 +18,14 @@ def _whole(grad: Any) -> Any:
     return grad.full_tensor() if hasattr(grad, "full_tensor") else grad
 
 
+def check_that_ranks_agree(model: torch.nn.Module) -> None:
+    checksum = 0
+    for parameter in model.parameters():
+        checksum = zlib.crc32(parameter.detach().numpy().tobytes(), checksum)
+    if largest(checksum) != checksum:
+        raise AssertionError("the weights differ between ranks")
+
+
 class Training:
     def __init__(self, side: Side, name: str) -> None:
         self._side, self._workload = side, MODELS[name]
@@ -53,8 +61,8 @@ class Training:
             if not (found - expected.grad).norm() <= tolerance * expected.grad.norm() + 1e-12:
                 raise AssertionError(f"wrong gradient of {name}")
 
-    def check_that_ranks_agree(self) -> None:
-        weights = torch.nn.utils.parameters_to_vector(self._model.parameters()).detach()
-        checksum = zlib.crc32(weights.numpy().tobytes())
-        if largest(checksum) != checksum or not weights.isfinite().all():
-            raise AssertionError("the weights differ between ranks, or are not finite")
+    def finish(self) -> None:
+        self._side.finish(self._optimizer)
+        check_that_ranks_agree(self._model)
+        if not all(parameter.isfinite().all() for parameter in self._model.parameters()):
+            raise AssertionError("the weights are not finite")

@@ -11,7 +11,7 @@ from torch import nn
 MESSAGE_BYTES = {"4 B": 4, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
 
 # How far a gradient may be from that of one process, as a share of its norm.
-EXACT, IN_16_BITS = 1e-4, 5e-2
+EXACT, IN_16_BITS, IN_8_BITS, IN_4_BITS = 1e-4, 5e-2, 5e-2, 0.5
 
 
 @dataclasses.dataclass(frozen=True)
