@@ -59,7 +59,7 @@ def main(milliseconds: str, *names: str) -> None:
     with contextlib.suppress(PermissionError):  # or busy ranks would lengthen the delay
         os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
     print("ready", flush=True)
-    # On average a frame leaves half a tick late.
+    # Ticks make frames late, so take off a part: a lone frame then comes that much early.
     relay(one, other, float(milliseconds) / 1e3 - TICK / 2)
 
 

@@ -29,7 +29,7 @@ def measure(task: Task, entry: str, seed: int, steps: int | None = None) -> dict
             return {"curve": training.train(steps)}
         for _ in range(2 + setting.first_steps):
             training.step()
-        return cost_of_step(training.step, setting.cycle)
+        return cost_of_step(training.step, setting.cycle, duration=1.5)
 
 
 def main(name: str, *runs: str) -> None:

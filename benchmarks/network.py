@@ -43,12 +43,12 @@ def launches(layout: Layout, arguments: argparse.Namespace) -> Iterator[list[str
 
 
 def measure(
-    start: Starter, label: str, layout: Layout, arguments: argparse.Namespace
+    start: Starter, plan: Plan, label: str, arguments: argparse.Namespace
 ) -> network_report.Costs:
     costs: network_report.Costs = collections.defaultdict(list)
-    tuning = "untuned" if arguments.sites else "tuned"  # whose steps would take minutes there
+    layout = plan.layouts[label]
     for names in launches(layout, arguments):
-        words = [tuning, *names]
+        words = ["tuned" if plan.is_tuned else "untuned", str(plan.seconds), *names]
         for row in follow(start, layout.ranks, "network_rank.py", words, arguments.deadline):
             text = f"{label}, {row['entry']}: {row['ms']:.4g} ms, {row['MB']:.4g} MB"
             print(text, file=sys.stderr, flush=True)
@@ -65,9 +65,8 @@ def main() -> None:
             text += f"{networks.probe(start)}\n"
     results = {}
     for label in arguments.layouts:
-        layout = plan.layouts[label]
-        with layout.network() as start:
-            results[label] = measure(start, label, layout, arguments)
+        with plan.layouts[label].network() as start:
+            results[label] = measure(start, plan, label, arguments)
         text += f"\n{network_report.costs_table(label, results[label], plan.yardsticks)}"
         (arguments.output / f"{plan.name}.md").write_text(text)
     network_report.plot(results, plan.link, arguments.output / f"{plan.name}.png")

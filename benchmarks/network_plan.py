@@ -39,11 +39,15 @@ class Plan:
     link: str
     layouts: dict[str, Layout]  # by hosts x ranks of each
     yardsticks: tuple[Yardstick, ...]
+    seconds: float  # for which an entry is timed
+    is_tuned: bool
 
 
 _EVERYWHERE = (*DDP, *DDP_POWER_SGD, ALONE, "FP32", "default", "8 bits", "4 bits", "auto")
 _ON_TCP = ("FP32, TCP", "FP32, TCP, two links", "default, TCP", "default, TCP, two links")
 _ON_TWO_HOSTS = (*_EVERYWHERE, *_ON_TCP, *FROM_THE_MANUALS)
+_NEAR_DUPLICATES = ("default, TCP, two links", "automatic scale", "BF16")
+_ON_2_X_2 = tuple(name for name in _ON_TWO_HOSTS if name not in _NEAR_DUPLICATES)
 _MAIN = (*DDP, "default", "8 bits", "4 bits")
 
 GIGABIT = Plan(
@@ -51,7 +55,7 @@ GIGABIT = Plan(
     "1 Gbit/s",
     {
         "2x1": Layout(networks.two_hosts, 2, (*HOROVOD, *_ON_TWO_HOSTS), _MAIN),
-        "2x2": Layout(networks.two_hosts, 4, _ON_TWO_HOSTS, _MAIN),
+        "2x2": Layout(networks.two_hosts, 4, _ON_2_X_2, _MAIN),
         "4x1": Layout(functools.partial(networks.switched_hosts, 4, 1000), 4, _EVERYWHERE),
         "8x1": Layout(functools.partial(networks.switched_hosts, 8, 1000), 8, _EVERYWHERE),
     },
@@ -59,6 +63,8 @@ GIGABIT = Plan(
         Yardstick("speed beside DDP", ("DDP",)),
         Yardstick("beside the fastest peer in FP32 or FP16", (*HOROVOD, *DDP)),
     ),
+    seconds=1,
+    is_tuned=True,
 )
 
 _LOCAL = tuple(f"50 local steps, {bits} bits" for bits in (4, 8, 16))
@@ -75,4 +81,6 @@ SITES = Plan(
         Yardstick("speed beside no communication", (ALONE,)),
         Yardstick("beside DDP, FP16", ("DDP, FP16",)),
     ),
+    seconds=3,
+    is_tuned=False,  # as that takes more steps than the measurement
 )

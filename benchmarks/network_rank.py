@@ -1,4 +1,4 @@
-"""One rank: `network_rank.py tuned|untuned ENTRY...` measures a step of `slim` for each entry."""
+"""One rank: `network_rank.py tuned|untuned SECONDS ENTRY...` times steps of `slim` for each."""
 
 from __future__ import annotations
 
@@ -32,24 +32,24 @@ def open_perseus(setting: Setting, is_tuned: bool) -> Side:
     return side
 
 
-def measure(side: Side, tolerance: float | None, cycle: int = 1) -> dict[str, float]:
+def measure(side: Side, tolerance: float | None, cycle: int, duration: float) -> dict[str, float]:
     with contextlib.closing(side):
         training = Training(side, "slim")
-        cost = cost_of_step(training.ready(tolerance), cycle)
+        cost = cost_of_step(training.ready(tolerance), cycle, duration)
         if not isinstance(side, Alone):
             training.finish()
         return cost
 
 
-def main(tuning: str, *names: str) -> None:
+def main(tuning: str, seconds: str, *names: str) -> None:
     for name in names:
         if name in PEERS:
             open_peer, tolerance = PEERS[name]
-            cost = measure(open_peer(), tolerance)
+            cost = measure(open_peer(), tolerance, 1, float(seconds))
         else:
             setting = SETTINGS[name]
             side = open_perseus(setting, tuning == "tuned")
-            cost = measure(side, setting.tolerance, setting.cycle)
+            cost = measure(side, setting.tolerance, setting.cycle, float(seconds))
         tell(entry=name, **cost)
         gc.collect()
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from timing import Call, largest, turn
 
-SECONDS = 1.5  # that are timed, if the fewest cycles take no longer
 FEWEST_CYCLES = 3
 QUIET_SECONDS, QUIET_BYTES = 0.06, 10_000  # longer than a round trip; more than heartbeats
 
@@ -28,8 +27,8 @@ def _bytes_sent_when_quiet() -> int:
             return sent
 
 
-def cost_of_step(step: Call, cycle: int) -> dict[str, float]:
-    """On the slowest rank and the busiest host, over whole cycles of so many steps.
+def cost_of_step(step: Call, cycle: int, duration: float) -> dict[str, float]:
+    """On the slowest rank and the busiest host, over whole cycles of about `duration` seconds.
 
     The timed cycles follow an untimed one with no pause and no barrier, in which an exchange could
     finish at no cost.
@@ -41,7 +40,7 @@ def cost_of_step(step: Call, cycle: int) -> dict[str, float]:
 
     started = time.perf_counter()
     run_cycle()
-    count = max(int(SECONDS / largest(time.perf_counter() - started)), FEWEST_CYCLES)
+    count = max(int(duration / largest(time.perf_counter() - started)), FEWEST_CYCLES)
     before = _bytes_sent_when_quiet()
     seconds = turn(run_cycle, count)
     sent = largest(_bytes_sent_when_quiet() - before) / (count + 1)
