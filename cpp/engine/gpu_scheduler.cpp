@@ -99,7 +99,8 @@ Operations GpuScheduler::unconfirmed() const {
 
 bool GpuScheduler::apply(const Ticket& decision) {
   if (decision.key == Ticket::kSeveralGpus) {
-    return (decision.is_for_one_host() ? host_has_several_gpus_ : job_has_several_gpus_) = true;
+    (decision.is_for_one_host() ? host_has_several_gpus_ : job_has_several_gpus_) = true;
+    return true;
   }
   if (decision.key == Ticket::kGpuStall) {
     executor_.push({{}, [this, position = program_order_.count](Lane& lane, const Operations&) {
