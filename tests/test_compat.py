@@ -11,7 +11,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from perseus.torch.compat import autograd, distributed, dynamo, grad_access, grad_scaler, names
+from perseus.torch.compat import (
+    autograd,
+    distributed,
+    dynamo,
+    grad_access,
+    grad_scaler,
+    loading,
+    names,
+)
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.optim import extensions, grad_scaling
 from support.groups import HAS_BACKEND, TURNED_OFF, run_in_group
@@ -32,6 +40,17 @@ class Observer:
     def begin(self, backward):
         self.events.append("begin")
         backward.exits.push(lambda failure, *_: self.events.append(failure or "end"))
+
+
+def test_a_load_is_seen_once_for_the_whole_module():
+    class Watcher(list):
+        def note(self, tensors):
+            self.append(list(map(id, tensors)))
+
+    watcher, model = Watcher(), nn.Sequential(nn.Linear(2, 2))
+    loading.observe(watcher.note)
+    assert not model.load_state_dict(model.state_dict()).missing_keys
+    assert watcher == [list(map(id, model.parameters()))]
 
 
 def test_only_an_outermost_backward_is_a_pass(weight):

@@ -84,7 +84,7 @@ class Scales(torch.nn.Module):
 
 def reduce_in_blocks(version, mesh_shape, bits):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 
     def gradients():
         called.zero_grad()
@@ -99,8 +99,9 @@ def reduce_in_blocks(version, mesh_shape, bits):
         names = ("copies", "shards")[-len(mesh_shape) :]
         called = fully_shard(model, mesh=init_device_mesh("cpu", mesh_shape, mesh_dim_names=names))
     else:
+        sharding = ShardingStrategy.FULL_SHARD if mesh_shape else ShardingStrategy.NO_SHARD
         called = FullyShardedDataParallel(
-            model, device_id=torch.device("cpu"), use_orig_params=True
+            model, sharding_strategy=sharding, device_id=torch.device("cpu"), use_orig_params=True
         )
     state, found = wire_state_dict(called), gradients()
     for result, everyone in zip(found, model.given):
@@ -117,7 +118,8 @@ def reduce_in_blocks(version, mesh_shape, bits):
 
 
 @pytest.mark.parametrize(
-    ("version", "mesh_shape", "bits"), [(2, (4,), 0), (2, (4,), 4), (2, (2, 2), 8), (1, (4,), 8)]
+    ("version", "mesh_shape", "bits"),
+    [(2, (4,), 0), (2, (4,), 4), (2, (2, 2), 8), (1, (4,), 8), (1, (), 8)],
 )
 def test_gradients_cross_in_blocks_only_when_asked(pools, version, mesh_shape, bits):
     program = functools.partial(reduce_in_blocks, version, mesh_shape, bits)

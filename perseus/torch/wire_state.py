@@ -20,6 +20,7 @@ from perseus.torch.reducer.checkpoint import Part
 from perseus.torch.reducer.reducer import Reducer
 
 _FORMAT = 1
+_COMMON_KEYS = {"format", "rank", "size", "fsdp_sums"}
 _NAME = "load_wire_state_dict"
 
 
@@ -48,8 +49,12 @@ def _reducer_of(owner: Any) -> Iterator[Reducer | None]:
         yield None
 
 
+def _comm_of(reducer: Reducer | None) -> Communicator | None:
+    return reducer.rounds.context.everyone if reducer and reducer.rounds else None
+
+
 def _place(reducer: Reducer | None) -> tuple[int, int]:
-    comm = reducer.rounds.context.everyone if reducer and reducer.rounds else None
+    comm = _comm_of(reducer)
     return (comm.index, comm.size) if comm else (0, 1)
 
 
@@ -81,18 +86,19 @@ def load_wire_state_dict(owner: Any, states: Part | Sequence[Part]) -> None:
     any rank's is if there are no residuals and no changes under way.
     """
     with _reducer_of(owner) as reducer:
-        comm = reducer.rounds.context.everyone if reducer and reducer.rounds else None
+        comm, (rank, size) = _comm_of(reducer), _place(reducer)
         with objects.refusing_comparison(_NAME, comm) if comm else contextlib.nullcontext():
-            rank, size = _place(reducer)
             first, own = _choose(states, rank, size)
-            if reducer and "shapes" in first:
-                checkpoint.require_fit(reducer, first)
+            if first.keys() == _COMMON_KEYS:  # such as of a lone rank under DDP
+                reducer = None
+            for part in [first, *own]:
+                if reducer:
+                    checkpoint.require_fit(reducer, part)
         if comm:
-            _require_one_step(first, comm)
+            objects.require_same("the wire state", {"it": f"of {_moment(first)}"}, _NAME, comm)
         fsdp_gradients.sums = first["fsdp_sums"]
-        if reducer and "shapes" in first:
+        if reducer:
             settings = (reducer.rounds.context.job if reducer.rounds else current.job()).settings
-            reducer.leave_job()
             checkpoint.load(reducer, settings, first, is_same_job=first["size"] == size)
             factor = size / first["size"] if reducer.config.average else 1.0
             checkpoint.load_residuals(reducer, settings, own, factor)
@@ -101,8 +107,8 @@ def load_wire_state_dict(owner: Any, states: Part | Sequence[Part]) -> None:
 
 def _choose(states: Part | Sequence[Part], rank: int, size: int) -> tuple[Part, list[Part]]:
     """One for what all ranks have alike, and those whose residuals this rank takes over."""
-    parts = [states] if isinstance(states, Mapping) else list(states)
-    if not (parts and all(isinstance(x, Mapping) and "fsdp_sums" in x for x in parts)):
+    parts = list(states) if isinstance(states, Sequence) else [states]
+    if not (parts and all(isinstance(x, Mapping) and x.keys() >= _COMMON_KEYS for x in parts)):
         raise ValueError("this is not what wire_state_dict() returns, nor a list of such")
     if (newest := max(each["format"] for each in parts)) > _FORMAT:
         raise ValueError(f"the wire state was saved in format {newest}, by a newer Perseus")
@@ -110,7 +116,7 @@ def _choose(states: Part | Sequence[Part], rank: int, size: int) -> tuple[Part, 
         raise ValueError("the wire states were saved at different steps, or by different jobs")
     by_rank = {each["rank"]: each for each in parts}
     wanted = range(rank, parts[0]["size"], size)
-    is_needed = any("shapes" in each and checkpoint.is_of_one_rank(each) for each in parts)
+    is_needed = any(map(checkpoint.is_of_one_rank, parts))
     if is_needed and (missing := [each for each in wanted if each not in by_rank]):
         raise ValueError(
             f"the wire state of rank {missing[0]} of {parts[0]['size']} is missing. Under these "
@@ -125,7 +131,3 @@ def _moment(part: Part) -> str:
     # Under local steps each host has rounds of its own, and skips updates by itself.
     step = part.get("local_steps") or f"{progress.get('updates')}+{progress.get('held_steps')}"
     return f"step {step} of {part['size']} ranks"
-
-
-def _require_one_step(part: Part, comm: Communicator) -> None:
-    objects.require_same("the wire state", {"the state": f"of {_moment(part)}"}, _NAME, comm)

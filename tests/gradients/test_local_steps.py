@@ -1,5 +1,6 @@
 """Local steps, against NumPy in float64 on a problem whose gradients it can write down."""
 
+import copy
 import time
 import warnings
 
@@ -10,7 +11,7 @@ from torch import nn
 
 import perseus.torch.horovod as hvd
 from perseus.errors import DivergenceError, NonFiniteGradientError, SettingsError
-from perseus.torch.optim import ShardedOptimizer, synchronize_weights
+from perseus.torch.optim import ShardedOptimizer, mixed_precision, synchronize_weights
 from support import gpu
 from support.groups import run_in_group
 from support.jobs import FOUR_RANKS, MPI_HOSTS, TCP_HOSTS, TWO_RANKS, on_hosts
@@ -236,24 +237,94 @@ def test_the_replica_check_sees_hosts_that_began_apart(pools, mode):
     assert len(set(job.run(run))) == (2 if mode == "warn" else 1)
 
 
-def test_weights_that_are_loaded_after_synchronizing_start_afresh(pools):
+def stand_still(called, optimizer, steps):
+    optimizer.param_groups[0]["lr"] = 0
+    train(called, optimizer, range(steps))
+
+
+@pytest.mark.parametrize("how", ["on all ranks", "after a NaN", "on rank 0, and broadcast"])
+def test_weights_that_are_loaded_stay(pools, how):
+    def run():
+        model, called, optimizer, _ = wrapped("Horovod")
+        train(called, optimizer, range(9))
+        if how == "after a NaN":
+            model.weights[hvd.rank()].data.fill_(np.nan)
+        train(called, optimizer, range(12))  # which leaves an exchange under way
+        if hvd.rank() == 0 or "rank 0" not in how:
+            model.load_state_dict(Bowl().state_dict())
+        if "rank 0" in how:
+            hvd.broadcast_parameters(model.state_dict(), 0)
+        stand_still(called, optimizer, 30)
+        np.testing.assert_allclose(model.found(), Bowl().found(), 0, 1e-6)
+
+    pools[TCP_HOSTS].configure(PERSEUS_WIRE_BITS="4", **FRAGMENTS).run(run)
+
+
+def test_a_rank_that_swaps_its_weights_by_itself_stays_in_step_with_its_host(pools):
+    def run():
+        model, called, optimizer, _ = wrapped("Horovod")
+        for step in range(12):
+            train(called, optimizer, [step])
+            if hvd.rank() == 0:
+                model.load_state_dict(copy.deepcopy(model.state_dict()))
+        return bits(torch.stack(list(model.weights)))
+
+    results = pools[TCP_HOSTS].configure(**EXACT, **FRAGMENTS).run(run)
+    assert results[0] == results[2]
+
+
+def test_a_frozen_parameter_comes_to_rest(pools):
     def run():
         model, called, optimizer, owner = wrapped("Horovod")
-        train(called, optimizer, range(8))
+        train(called, optimizer, range(19))
         synchronize_weights(owner)
-        model.load_state_dict(Bowl().state_dict())
-        train(called, optimizer, range(11))
-        own, _ = reference(TCP_HOSTS.host_of_rank, 11, **OVERLAPPED)
-        np.testing.assert_allclose(model.found(), own[hvd.rank()], 0, 2e-5)
+        before = bits(model.weights[1].requires_grad_(False))
+        train(called, optimizer, range(20))
+        assert bits(model.weights[1]) == before
+        model.weights[1].requires_grad_(True)
+        train(called, optimizer, range(20))  # the replica check would raise
 
     pools[TCP_HOSTS].configure(**EXACT, **FRAGMENTS).run(run)
+
+
+def test_master_weights_keep_updates_that_16_bits_would_lose(pools):
+    def run():
+        model = nn.Linear(4, 1, bias=False)
+        nn.init.ones_(model.weight)
+        plain = torch.optim.SGD(model.parameters(), lr=2.0**-12)
+        model, plain = mixed_precision(model, plain, dtype=torch.bfloat16, loss_scale=1)
+        optimizer = hvd.DistributedOptimizer(plain, model.named_parameters())
+        for _ in range(64):
+            optimizer.zero_grad()
+            model(torch.full((1, 4), 1.0 + 2 * hvd.rank())).sum().backward()
+            optimizer.step()
+        assert (model.weight == 1 - 64 * 2 * 2.0**-12).all()
+
+    shape, variables = on_hosts(0, 1)
+    pools[shape].configure(PERSEUS_LOCAL_STEPS="2", **PLAIN, **variables).run(run)
+
+
+@pytest.mark.parametrize("variables", [FRAGMENTS, {"PERSEUS_LOCAL_STEPS": "5"}], ids=str)
+def test_a_host_whose_program_skips_steps_catches_up(pools, variables):
+    def run():
+        model, called, optimizer, owner = wrapped("Horovod")
+        for step in range(30):
+            if not (hvd.rank() in (0, 2) and step in (3, 4, 5, 6, 17)):
+                train(called, optimizer, [step])
+            hvd.barrier()
+        synchronize_weights(owner)
+        assert np.abs(model.found()).max() < 2
+        return bits(torch.stack(list(model.weights)))
+
+    job = pools[TCP_HOSTS].configure(**EXACT, **variables)
+    assert len({*job.run(run), *job.run(run)}) == 1
 
 
 @pytest.mark.parametrize("ending", ["join", "synchronize_weights"])
 def test_hosts_that_have_made_unequally_many_steps_meet_again(pools, ending):
     def run():
         model, called, optimizer, owner = wrapped("Horovod")
-        steps = [4, 21, 9, 0] if ending == "join" else [9, 10, 9, 10]
+        steps = [4, 21, 9, 0] if ending == "join" else [3, 21, 3, 10]
         train(called, optimizer, range(steps[hvd.rank()]))
         if ending == "join":
             hvd.broadcast_parameters(model.state_dict(), hvd.join())

@@ -181,6 +181,18 @@ def test_local_steps_go_on_at_another_size_from_the_state_of_rank_0(pools):
     assert len(set(job.run(go_on, saved))) == 1
 
 
+def test_a_job_on_one_host_hands_on_no_stale_shared_weights(pools):
+    def save():
+        run = Run("Horovod")
+        run.train(range(9))
+        synchronize_weights(run.owner)
+        return run.save()
+
+    saved = pools[TCP_HOSTS].configure(**LOCAL).run(save)[0]
+    job = pools[TWO_RANKS].configure(**LOCAL)
+    assert job.run(lambda: wire_state_dict(Run("Horovod").load(saved).owner)["shared"]) == [{}, {}]
+
+
 def test_a_state_that_does_not_fit_is_refused_on_every_rank_and_changes_nothing(pools):
     def run():
         feed, other = Feed(SHAPES), Feed([(40,), (5, 3)])
@@ -194,6 +206,8 @@ def test_a_state_that_does_not_fit_is_refused_on_every_rank_and_changes_nothing(
             (wire_state_dict(other.optimizer), r"'1' of shape \[5, 3\]"),
             ({**own, "format": 2}, "format 2, by a newer Perseus"),
             (feed.optimizer.state_dict(), "not what wire_state_dict"),
+            (None, "not what wire_state_dict"),
+            ({key: each for key, each in own.items() if key != "order"}, "no 'order'"),
             (both[0], "rank 1 of 2 is missing"),
             ([both[0], earlier], "at different steps"),
             (earlier, r"step 2\+1 of 2 ranks on rank 0 and of step 1\+1"),

@@ -37,6 +37,7 @@ def patch(around: _Around) -> None:
         setattr(sys.modules[module], name, wrapped)
 
     _after_import.call(_FIRST, lambda: wrap(_FIRST, "_reduce_grad", _of_flat_parameter))
+    _after_import.call(_FIRST, lambda: wrap(_FIRST, "_reduce_grad_no_shard", _of_unsharded))
     _after_import.call(_SECOND, lambda: wrap(_SECOND, "foreach_reduce", _of_parameters))
 
 
@@ -44,6 +45,10 @@ def _of_parameters(parameters: Any, grads: Any, group: Any, *_: Any) -> tuple[Le
     """Each rank has an equal part of every tensor."""
     lengths = [each.padded_sharded_param_size.numel() for each in parameters]
     return ([lengths] * group.size(), group.rank()) if group else ([lengths], 0)
+
+
+def _of_unsharded(state: Any, handle: Any) -> tuple[Lengths, int]:
+    return [list(handle.flat_param._numels_with_padding)], 0
 
 
 def _of_flat_parameter(state: Any, handle: Any) -> tuple[Lengths, int]:

@@ -135,6 +135,17 @@ class Hook:
             with handles.refusing(Kind.ALLREDUCE, f"{label}.GPUs", comm):
                 job.engine.claim_gpu(self._gpu)
             gpus.set_up(context, opens_all_lanes=True)
+        has_buffers = ddp.broadcast_buffers and any(True for _ in ddp.module.buffers())
+        if (
+            context.has_local_steps
+            and comm.index == 0
+            and (has_buffers or ddp.find_unused_parameters)
+        ):
+            line = (
+                f"perseus: {label} waits for the other hosts in each step, despite local steps, "
+                "unless it has broadcast_buffers=False and find_unused_parameters=False"
+            )
+            summary.say(job.settings, line, LogLevel.WARNING)
         if not context.is_beside_torch and comm.index == 0:
             _announce(job, comm, is_on_nccl=context.gpu_lanes > 0)
 

@@ -28,8 +28,8 @@ from perseus.torch.reducer import nan_check
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.gradient import Gradient, are_zero, is_finite
 from perseus.torch.reducer.reducer import Reducer
-from perseus.torch.reducer.replicas import OptimizerState
 from perseus.torch.reducer.rounds import Rounds
+from perseus.torch.reducer.step_state import OptimizerState
 
 _all_steps: weakref.WeakSet[Steps] = weakref.WeakSet()
 _stepping: list[int] = []  # by id, the optimizers that are in `step()`, outermost first
@@ -70,8 +70,9 @@ class Steps:
     def _get_state(self) -> OptimizerState:
         optimizers = list(self._optimizers)
         own = [store for x in optimizers for each in extensions.of(x) for store in each.state()]
+        masters = [each.master_of for x in optimizers for each in extensions.of(x)]
         groups = [group for each in optimizers for group in each.param_groups]
-        return OptimizerState(groups, [*(each.state for each in optimizers), *own])
+        return OptimizerState(groups, [*(each.state for each in optimizers), *own], masters)
 
     @property
     def _is_open(self) -> bool:
@@ -116,7 +117,7 @@ class Steps:
     @property
     def _has_local_steps(self) -> bool:
         rounds = self.reducer.rounds
-        return bool(rounds and rounds.context.comm is not rounds.context.everyone)
+        return bool(rounds and rounds.context.has_local_steps)
 
     @property
     def _checks_nan(self) -> bool:

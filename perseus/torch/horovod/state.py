@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from perseus.runtime import current
+from perseus.torch.compat import loading
 from perseus.torch.horovod import layouts, placeholders
 from perseus.torch.ops import collectives, objects
 from perseus.torch.optim import extensions
@@ -93,6 +94,7 @@ def broadcast_parameters(params: Mapping[str, Any] | Iterable[Any], root_rank: i
     _require_same("what broadcast_parameters is given", facts, root_rank, "broadcast_parameters")
 
     _broadcast_in_place(sorted(in_place.items()), root_rank)
+    loading.announce(in_place.values())
     rest = {name: value for name, value in named.items() if name not in in_place}
     if not rest:
         return

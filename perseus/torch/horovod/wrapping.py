@@ -25,7 +25,7 @@ from perseus.torch.reducer import policy
 from perseus.torch.reducer.config import ReducerConfig
 from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.reducer import Reducer, State
-from perseus.torch.reducer.replicas import OptimizerState
+from perseus.torch.reducer.step_state import OptimizerState
 from perseus.torch.reducer.stragglers import Stopwatch
 from perseus.torch.reducer.tracker import Tracker
 
@@ -81,8 +81,9 @@ class Wrapping(OptimizerExtension):
 
     def _get_state(self) -> OptimizerState:
         own = [store for each in extensions.of(self.plain) for store in each.state()]
+        masters = [each.master_of for each in extensions.of(self.plain)]
         stores = [] if self.options.shards else [self.plain.state, *own]
-        return OptimizerState(self.plain.param_groups, stores)
+        return OptimizerState(self.plain.param_groups, stores, masters)
 
     def _connect(self, job: Job | None) -> None:
         reducer = self.reducer

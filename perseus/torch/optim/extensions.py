@@ -58,6 +58,10 @@ class OptimizerExtension:
     def after_scaler(self) -> None:
         """A GradScaler has made the step, or has skipped it."""
 
+    def master_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """All of the weight in more bits than the parameter has, if it keeps that."""
+        return None
+
     def state(self) -> list[MutableMapping[torch.Tensor, Any]]:
         """What it keeps by parameter."""
         return []

@@ -49,6 +49,12 @@ class Substitution(OptimizerExtension):
     def masters(self) -> Masters | None:
         return extensions.of(self.plain).find(Masters)
 
+    def master_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        masters, is_cut = self.masters, self.shards and self.shards.is_cut
+        if is_cut or not masters or parameter not in masters.weights:
+            return None
+        return masters.stand_in(parameter, parameter.detach())
+
     def _replace(self, name: str, ours: Callable[..., Any]) -> None:
         original = getattr(self.plain, name)
 

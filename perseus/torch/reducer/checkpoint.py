@@ -20,6 +20,10 @@ from perseus.torch.reducer.step_state import Progress
 Part = Mapping[str, Any]  # what one rank has saved
 
 _KINDS = "held", "residual"  # of a Gradient
+_KEYS = (
+    *("shapes", "progress", "order", "warm_starts", *_KINDS),
+    *("local_steps", "shared", "momentum", "loaded", "exchanges"),
+)
 
 
 def save(reducer: Reducer) -> dict[str, Any]:
@@ -38,11 +42,15 @@ def save(reducer: Reducer) -> dict[str, Any]:
         "local_steps": step.outer.steps,
         "shared": on_host(step.outer.shared),
         "momentum": on_host(step.outer.momentum),
-        "exchanges": [
-            {"due": x.due, "snapshots": on_host(x.snapshots), "changes": on_host(x.changes)}
-            for x in step.outer.exchanges
-        ],
+        "loaded": sorted(step.outer.loaded),
+        "exchanges": [_plain_copy(vars(each)) for each in step.outer.exchanges],
     }
+
+
+def _plain_copy(exchange: Part) -> dict[str, Any]:
+    tensors = {key: on_host(exchange[key]) for key in ("snapshots", "changes")}
+    names = {key: list(exchange[key]) for key in ("restarts", "overwritten")}
+    return {"due": exchange["due"], **tensors, **names}
 
 
 def _save_amounts(gradients: Sequence[Gradient], kind: str) -> dict[str, Any]:
@@ -56,11 +64,15 @@ def _save_amounts(gradients: Sequence[Gradient], kind: str) -> dict[str, Any]:
 
 def is_of_one_rank(part: Part) -> bool:
     """Or else it serves any rank."""
-    return any(part[key] for key in (*_KINDS, "exchanges"))
+    return any(part.get(key) for key in (*_KINDS, "exchanges"))
 
 
 def require_fit(reducer: Reducer, part: Part) -> None:
     """Parameters may have been added since, but none that was saved may be gone."""
+    if missing := [key for key in _KEYS if key not in part]:
+        raise ValueError(
+            f"the wire state is not an optimizer's or a DDP model's: no {missing[0]!r}"
+        )
     shapes = {each.name: list(each.parameter.shape) for each in reducer.gradients}
     for name, shape in part["shapes"].items():
         if shapes.get(name) != list(shape):
@@ -70,7 +82,8 @@ def require_fit(reducer: Reducer, part: Part) -> None:
 
 def load(reducer: Reducer, settings: Settings, part: Part, is_same_job: bool) -> None:
     """All but the residuals. `is_same_job` says that the part is this very rank's."""
-    step, saved = reducer.step, part["progress"]
+    step, saved, rounds = reducer.step, part["progress"], reducer.rounds
+    reducer.leave_job()
     progress = Progress(**{**saved, "choice": saved["choice"] and Choice(**saved["choice"])})
     if not is_same_job:
         progress.choice = progress.wire_bits = None
@@ -80,12 +93,12 @@ def load(reducer: Reducer, settings: Settings, part: Part, is_same_job: bool) ->
     for key, tensor in on_host(part["warm_starts"]).items():
         step.warm_starts[key].kept = Amount(tensor, 1.0)
     step.outer = OuterState()
-    if settings.local_steps:
-        step.outer = OuterState(part["local_steps"], part["shared"], part["momentum"]).common_part()
-        step.outer.exchanges = [
-            Exchange(each["due"], on_host(each["snapshots"]), on_host(each["changes"]))
-            for each in (part["exchanges"] if is_same_job else ())
-        ]
+    # Without outer steps the shared weights would fall behind, and do harm in a later job.
+    if rounds and rounds.context.has_local_steps:
+        exchanges = [Exchange(**_plain_copy(each)) for each in part["exchanges"]]
+        shared, momentum = on_host(part["shared"]), on_host(part["momentum"])
+        whole = OuterState(part["local_steps"], shared, momentum, set(part["loaded"]), exchanges)
+        step.outer = whole if is_same_job else whole.without_exchanges()
 
 
 def load_residuals(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -18,13 +19,18 @@ class Exchange:
 
     due: int  # the step after which it is applied
     snapshots: Named  # this host's weights when it began
-    changes: Named  # of the shared weights less those; the mean of all ranks', once it has come
+    changes: Named  # the shared weights less those; the mean over the ranks, once that has come
+    restarts: list[str]  # some rank has loaded or frozen them, so they are only averaged
+    overwritten: list[str]  # this rank has loaded them since
     handles: list[_core.Handle] = dataclasses.field(default_factory=list)
-    check: Vote | None = None  # of the shared weights
+    vote: Vote | None = None  # it pools `restarts`, and compares the shared weights
 
-    def wait(self) -> None:
-        for handle in self.handles:
-            handle.wait()
+    def wait(self, give_way: int = 0) -> bool:
+        if not all(handle.wait(give_way) for handle in self.handles):
+            return False
+        if self.vote:
+            self.restarts = list(itertools.compress(self.changes, self.vote.used))
+        return True
 
 
 @dataclasses.dataclass
@@ -32,14 +38,13 @@ class OuterState:
     steps: int = 0
     shared: Named = dataclasses.field(default_factory=dict)  # as of each one's last outer step
     momentum: Named = dataclasses.field(default_factory=dict)
+    loaded: set[str] = dataclasses.field(default_factory=set)  # since their last exchange began
     exchanges: list[Exchange] = dataclasses.field(default_factory=list)  # the oldest first
 
-    def common_part(self) -> OuterState:
-        """A copy in host memory of what all ranks have alike.
-
-        No progress is lost with an exchange: the next one has its changes too.
-        """
-        return OuterState(self.steps, on_host(self.shared), on_host(self.momentum))
+    def without_exchanges(self) -> OuterState:
+        """A copy in host memory. No progress is lost: the next exchanges carry it."""
+        loaded = self.loaded.union(*(each.restarts for each in self.exchanges))
+        return OuterState(self.steps, on_host(self.shared), on_host(self.momentum), loaded)
 
 
 def on_host(tensors: Named) -> Named:

@@ -25,10 +25,10 @@ from perseus.torch.reducer.history import History
 from perseus.torch.reducer.label import Label
 from perseus.torch.reducer.ledger import Ledger
 from perseus.torch.reducer.patience import Patience
-from perseus.torch.reducer.replicas import OptimizerState, Replicas
+from perseus.torch.reducer.replicas import Replicas
 from perseus.torch.reducer.rounds import NEVER, Rounds
 from perseus.torch.reducer.sharing import Sharing
-from perseus.torch.reducer.step_state import Context, StepState
+from perseus.torch.reducer.step_state import Context, OptimizerState, StepState
 from perseus.torch.reducer.vote import Flag, Number, Vote
 
 
@@ -54,6 +54,7 @@ class Reducer:
         self, config: ReducerConfig, get_state: Callable[[], OptimizerState], is_lockstep: bool
     ) -> None:
         self.config, self.passes_per_step, self._is_lockstep = config, 1, is_lockstep
+        self.get_state = get_state
         self.gradients: list[Gradient] = []
         self.watched: dict[int, Gradient] = {}  # by id of the parameter, those whose hooks it has
         # Has the front end report what it has not yet: arrivals in a pass, or new parameters.
@@ -92,7 +93,7 @@ class Reducer:
         kind = policy.choose_among(job, comm, self.config)
         own = kind.comm_for_gradients(job, comm)
         self.rounds = Rounds(
-            kind(Context(job, own, text, self.config, self.step, comm)), provisional
+            kind(Context(job, own, text, self.config, self.step, comm, self.get_state)), provisional
         )
         return self.rounds.context
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import warnings
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from perseus.settings import ReplicaCheck, Settings
 from perseus.torch.ops import checksum, objects
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.policy import SyncPolicy
-from perseus.torch.reducer.step_state import Context
+from perseus.torch.reducer.step_state import Context, OptimizerState
 from perseus.torch.reducer.vote import Vote
 from perseus.transport.placement import list_ranks
 
@@ -25,11 +25,6 @@ _CAUSES = (
     "initialising, loading or join(); a learning rate or scheduler differs; a rank skipped a step "
     "or changed weights by itself; faulty memory"
 )
-
-
-class OptimizerState(NamedTuple):
-    groups: list[dict[str, Any]]
-    stores: list[MutableMapping[torch.Tensor, Any]]  # by parameter, what all ranks have alike
 
 
 class Replicas:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
@@ -71,6 +73,16 @@ class StepState(Progress):
             self._proposals.popitem()[0].propose(None)
 
 
+class OptimizerState(NamedTuple):
+    groups: list[dict[str, Any]]
+    stores: list[MutableMapping[torch.Tensor, Any]]  # by parameter, what all ranks have alike
+    masters: Sequence[Callable[[torch.Tensor], torch.Tensor | None]] = ()  # of a parameter
+
+    def exact_weight(self, parameter: torch.Tensor) -> torch.Tensor:
+        found = (each for master_of in self.masters if (each := master_of(parameter)) is not None)
+        return next(found, parameter.detach())
+
+
 @dataclasses.dataclass
 class Context:
     """Whose gradients are reduced, and among whom. `label` begins each operation's name."""
@@ -81,10 +93,15 @@ class Context:
     config: ReducerConfig
     step: StepState
     everyone: Communicator  # `comm`, unless the policy has each host reduce its own gradients
+    get_state: Callable[[], OptimizerState]
     # The job serves only DDP models, whose ranks all run one program, beside torch's own group.
     is_beside_torch: bool = False
     gpu_lanes: int = 0  # of NCCL among the ranks' first GPUs, once set up; 0 through the host
     torch_group: Callable[[], Any] | None = None  # if that reduces the buckets; a weak reference
+
+    @property
+    def has_local_steps(self) -> bool:
+        return self.comm is not self.everyone
 
     def among_everyone(self, label: str) -> Context:
         return dataclasses.replace(self, comm=self.everyone, label=label)

@@ -39,7 +39,7 @@ class Residuals:
         self._had_share = self._has_share
         if reducer:
             self._progress = reducer.step.updates, reducer.step.held_steps, reducer.step.rounds
-            self._outer = reducer.step.outer.common_part()
+            self._outer = reducer.step.outer.without_exchanges()
             self._amounts = {
                 key: _copy(each.kept) for key, each in _residuals(reducer) if each.kept
             }
@@ -51,7 +51,7 @@ class Residuals:
             reducer.leave_job()
         self._has_share = self._had_share
         reducer.step.updates, reducer.step.held_steps, reducer.step.rounds = self._progress
-        reducer.step.outer = self._outer.common_part()
+        reducer.step.outer = self._outer.without_exchanges()
         for key, residual in _residuals(reducer):
             residual.kept = _copy(self._amounts[key]) if key in self._amounts else None
 
@@ -68,12 +68,16 @@ class Residuals:
         )
         if told[0]:
             names = objects.broadcast_object(list(step.outer.shared), 0, "names of shared weights")
-            weights = {g.name: g.parameter.detach() for g in reducer.gradients if g.name in names}
+            found = {g.name: g.parameter for g in reducer.gradients if g.name in names}
             share = (step.outer.steps == told[0]) * len(told) / told.count(told[0])
-            outer_step.average(dict(sorted(weights.items())), "weights", job.comms.world, share)
+            outer_step.average(
+                reducer.get_state(), dict(sorted(found.items())), "weights", job.comms.world, share
+            )
         # One host makes no outer steps, and would leave the shared weights behind.
         own = (
-            step.outer.common_part() if job.comms.host and job.placement.rank == 0 else OuterState()
+            step.outer.without_exchanges()
+            if job.comms.host and job.placement.rank == 0
+            else OuterState()
         )
         step.outer = objects.broadcast_object(own, 0, "outer state")
 
