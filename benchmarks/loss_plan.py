@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from wire_settings import FROM_THE_MANUALS
+from wire_settings import FROM_THE_MANUALS, OUTER_STEPS
 
 BASELINE = "FP32"
 UNTRAINED = "before fine-tuning"  # an entry that makes no step
@@ -10,8 +10,8 @@ TIMING, EQUAL_STEPS, EQUAL_TIME, FINE_TUNING = "timing", "equal-steps", "equal-t
 
 
 def _entries(local_steps: int) -> tuple[str, ...]:
-    local = f"{local_steps} local steps, 4 bits"
-    return (BASELINE, "default", "8 bits", "4 bits", *FROM_THE_MANUALS, local, f"{local}, plain")
+    local = (f"{local_steps} local steps, 4 bits{name}" for name in OUTER_STEPS)
+    return (BASELINE, "default", "8 bits", "4 bits", *FROM_THE_MANUALS, *local)
 
 
 PARTS = {

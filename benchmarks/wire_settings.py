@@ -43,7 +43,11 @@ def _local(steps: int, bits: int) -> Setting:
 _FP32, _DEFAULT = _bits(32, EXACT), Setting(tolerance=IN_16_BITS)
 _TCP = {"PERSEUS_TRANSPORT": "tcp"}
 _TWO_LINKS = {**_TCP, "PERSEUS_GLOO_NETWORK_INTERFACE": "eth0,eth1"}
-_AVERAGING = {"PERSEUS_OUTER_LR": "1", "PERSEUS_OUTER_MOMENTUM": "0"}
+OUTER_STEPS = {
+    "": {},
+    ", plain": {"PERSEUS_OUTER_LR": "1", "PERSEUS_OUTER_MOMENTUM": "0"},
+    ", outer 0.7 and 0.9": {"PERSEUS_OUTER_LR": "0.7", "PERSEUS_OUTER_MOMENTUM": "0.9"},
+}
 
 SETTINGS = {
     "FP32": _FP32,
@@ -61,10 +65,12 @@ SETTINGS = {
     "accumulation of 2": Setting({"PERSEUS_ACCUMULATE_N_STEPS": "2"}, cycle=2),
     **{f"downsampling by {n}": _downsampling(n) for n in (2, 8)},
     **{f"PowerSGD, rank {rank}": _power_sgd(rank) for rank in (1, 4)},
-    **{f"50 local steps, {bits} bits": _local(50, bits) for bits in (16, 8, 4)},
-    "50 local steps, 4 bits, plain": _local(50, 4).plus(**_AVERAGING),
-    "5 local steps, 4 bits": _local(5, 4),
-    "5 local steps, 4 bits, plain": _local(5, 4).plus(**_AVERAGING),
+    **{f"50 local steps, {bits} bits": _local(50, bits) for bits in (16, 8)},
+    **{
+        f"{steps} local steps, 4 bits{name}": _local(steps, 4).plus(**variables)
+        for steps in (50, 5)
+        for name, variables in OUTER_STEPS.items()
+    },
 }
 
 # The ways to send less that AIACC and AIAK have, which are measured both for speed and for loss.

@@ -183,8 +183,8 @@ class Settings:
     no_mpi_threads: bool = _variable("HOROVOD_MPI_THREADS_DISABLE", FLAG, False, shared=False)
     wire_bits: int | str = _variable("PERSEUS_WIRE_BITS", _BITS, 16)
     local_steps: int = _variable("PERSEUS_LOCAL_STEPS", integer(0, 10**6), 0)
-    outer_lr: float = _variable("PERSEUS_OUTER_LR", number(1e-6, 10), 0.7)
-    outer_momentum: float = _variable("PERSEUS_OUTER_MOMENTUM", number(0, 0.999), 0.9)
+    outer_lr: float = _variable("PERSEUS_OUTER_LR", number(1e-6, 10), 1.0)
+    outer_momentum: float = _variable("PERSEUS_OUTER_MOMENTUM", number(0, 0.999), 0.5)
 
     # By field, the text of each variable that was set, and its name if that is a synonym.
     given: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)

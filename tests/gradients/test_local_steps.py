@@ -21,6 +21,7 @@ from support.reference import all_values, bits, values, widened
 RATE, COUNT, TENSORS = 0.1, 100, 4
 EXACT = {"PERSEUS_WIRE_BITS": "32", "PERSEUS_REPLICA_CHECK": "raise"}
 FRAGMENTS = {"PERSEUS_LOCAL_STEPS": "8", "PERSEUS_ALLREDUCE_FUSION": "4"}
+STRONG = {"PERSEUS_OUTER_LR": "0.7", "PERSEUS_OUTER_MOMENTUM": "0.9"}
 PLAIN = {"PERSEUS_OUTER_LR": "1", "PERSEUS_OUTER_MOMENTUM": "0"}
 
 
@@ -39,7 +40,7 @@ class Bowl(nn.Module):
         return widened(torch.stack(list(self.weights)))
 
 
-def reference(hosts, steps, cycle, fragments=1, delay=0, lr=0.7, momentum=0.9, skipped=()):
+def reference(hosts, steps, cycle, fragments=1, delay=0, lr=1, momentum=0.5, skipped=()):
     """Each rank's weights, and the mean that `synchronize_weights` would then give."""
     hosts, shared = np.array(hosts), widened(values(0, (TENSORS, COUNT), seed=999))
     weights, velocity, due = np.stack([shared] * len(hosts)), np.zeros_like(shared), {}
@@ -111,7 +112,7 @@ OVERLAPPED = {"cycle": 8, "fragments": 4, "delay": 2}
     ("variables", "schedule"),
     [
         (FRAGMENTS, OVERLAPPED),
-        ({"PERSEUS_LOCAL_STEPS": "5"}, {"cycle": 5}),
+        ({"PERSEUS_LOCAL_STEPS": "5", **STRONG}, {"cycle": 5, "lr": 0.7, "momentum": 0.9}),
         ({"PERSEUS_LOCAL_STEPS": "5", **PLAIN}, {"cycle": 5, "lr": 1, "momentum": 0}),
         ({**FRAGMENTS, "PERSEUS_LOCAL_STEPS": "2"}, {"cycle": 2, "fragments": 2, "delay": 1}),
         ({**FRAGMENTS, "PERSEUS_OFFLINE_NEG": "1"}, OVERLAPPED),
