@@ -67,19 +67,26 @@ GIGABIT = Plan(
     is_tuned=True,
 )
 
-_LOCAL = tuple(f"50 local steps, {bits} bits" for bits in (4, 8, 16))
-_BETWEEN_SITES = (ALONE, *_LOCAL, "4 bits", "DDP, FP16")
+_UNCONNECTED = "local steps with no exchange"  # a host still reduces among its own ranks
+_LOCAL = (ALONE, _UNCONNECTED, "50 local steps, 4 bits, TCP", "50 local steps, 4 bits")
+_BETWEEN_SITES = (
+    *_LOCAL,
+    "50 local steps, 8 bits",
+    "50 local steps, 16 bits",
+    "4 bits",
+    "DDP, FP16",
+)
 
 SITES = Plan(
     "sites",
     networks.SITE_LINK,
     {
-        "2x1": Layout(networks.two_sites, 2, _BETWEEN_SITES, (ALONE, _LOCAL[0])),
-        "2x2": Layout(networks.two_sites, 4, _BETWEEN_SITES, (ALONE, _LOCAL[0])),
+        "2x1": Layout(networks.two_sites, 2, _BETWEEN_SITES, _LOCAL),
+        "2x2": Layout(networks.two_sites, 4, _BETWEEN_SITES, _LOCAL),
     },
     (
         Yardstick("speed beside no communication", (ALONE,)),
-        Yardstick("beside DDP, FP16", ("DDP, FP16",)),
+        Yardstick("beside no exchange", (_UNCONNECTED,)),
     ),
     seconds=3,
     is_tuned=False,  # as that takes more steps than the measurement

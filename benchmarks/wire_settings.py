@@ -65,6 +65,8 @@ SETTINGS = {
     "accumulation of 2": Setting({"PERSEUS_ACCUMULATE_N_STEPS": "2"}, cycle=2),
     **{f"downsampling by {n}": _downsampling(n) for n in (2, 8)},
     **{f"PowerSGD, rank {rank}": _power_sgd(rank) for rank in (1, 4)},
+    "local steps with no exchange": Setting({"PERSEUS_LOCAL_STEPS": "1000000"}),
+    "50 local steps, 4 bits, TCP": _local(50, 4).plus(**_TCP),
     **{f"50 local steps, {bits} bits": _local(50, bits) for bits in (16, 8)},
     **{
         f"{steps} local steps, 4 bits{name}": _local(steps, 4).plus(**variables)

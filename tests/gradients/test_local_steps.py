@@ -105,7 +105,7 @@ def assert_in_step(hosts, results):
     assert len(set(zip(hosts, apart))) == len(set(apart)) == len(set(hosts))
 
 
-OVERLAPPED = {"cycle": 8, "fragments": 4, "delay": 2}
+OVERLAPPED = {"cycle": 8, "fragments": 4, "delay": 4}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import itertools
 import torch
 
 from perseus import _core
-from perseus.torch.reducer.vote import Vote
 
 Named = dict[str, torch.Tensor]
 
@@ -23,13 +22,17 @@ class Exchange:
     restarts: list[str]  # some rank has loaded or frozen them, so they are only averaged
     overwritten: list[str]  # this rank has loaded them since
     handles: list[_core.Handle] = dataclasses.field(default_factory=list)
-    vote: Vote | None = None  # it pools `restarts`, and compares the shared weights
+    # By maximum over the ranks: a digest of the shared weights, its negative, and `restarts`.
+    table: torch.Tensor | None = None
+    do_ranks_agree: bool = True
 
     def wait(self, give_way: int = 0) -> bool:
         if not all(handle.wait(give_way) for handle in self.handles):
             return False
-        if self.vote:
-            self.restarts = list(itertools.compress(self.changes, self.vote.used))
+        if self.table is not None:
+            most, negative_least, *flags = self.table.tolist()
+            self.do_ranks_agree = most == -negative_least
+            self.restarts = list(itertools.compress(self.changes, flags))
         return True
 
 

@@ -31,8 +31,7 @@ from perseus.torch.sync import outer_step
 
 _VARIABLE = variable_of("local_steps")
 _MOST_FRAGMENTS = 8
-_SMALLEST_FRAGMENT = 1 << 20  # a smaller model crosses in about a round trip, and does not overlap
-_DELAYS_IN_A_CYCLE = 4
+_SMALLEST_FRAGMENT = 1 << 18  # a smaller model crosses in about a round trip, and does not overlap
 _PLAIN_TYPES = torch.Tensor, torch.nn.Parameter  # others may have no memory of their own
 
 
@@ -157,8 +156,7 @@ class LocalSteps(SyncPolicy):
         count = min(settings.bucket_count or max(by_size, 1), cycle)
         turns = [(index + 1) * cycle // count % cycle for index in range(count)]
         if state.steps % cycle in turns:
-            overlaps = cycle > 1 and (count > 1 or by_size > 0)
-            delay = max(cycle // _DELAYS_IN_A_CYCLE, 1) if overlaps else 0
+            delay = cycle // 2 if count > 1 or by_size > 0 else 0
             fragments = _cut(self._trained(self._gradients), count)
             self._begin(fragments[turns.index(state.steps % cycle)], state.steps + delay)
             self._apply_until(state.steps, give_way=1)
@@ -181,7 +179,7 @@ class LocalSteps(SyncPolicy):
                 return False
             exchange, name = exchanges.pop(0), self._name("restarts")
             outer_step.apply(self.context, name, exchange, self._trained(self._gradients))
-            if exchange.vote and not exchange.vote.agrees_on(0):
+            if not exchange.do_ranks_agree:
                 self._compare_shared_weights()
         return True
 

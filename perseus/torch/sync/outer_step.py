@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from perseus._core import Kind
+from perseus._core import Kind, ReduceOp
 from perseus.runtime.communicators import Communicator
 from perseus.settings import AUTO, Settings
 from perseus.torch.ops import collectives, handles
@@ -19,6 +19,8 @@ from perseus.torch.reducer.outer_state import Exchange, Named
 from perseus.torch.reducer.residual import wide_type
 from perseus.torch.reducer.step_state import Context, OptimizerState
 from perseus.torch.reducer.vote import Vote
+
+_POOL = ReduceOptions(ReduceOp.MAX, is_gradient=True).for_type(torch.int64).core
 
 
 def read(optimizer: OptimizerState, parameter: torch.Tensor) -> torch.Tensor:
@@ -40,8 +42,12 @@ def begin(context: Context, name: str, parameters: Named, due: int, digest: int)
     changes = {key: (state.shared[key] - each).cpu() for key, each in snapshots.items()}
     restarts = [key for key, x in parameters.items() if key in state.loaded or not x.requires_grad]
     state.loaded -= parameters.keys()
-    vote = Vote(comm, f"{name}, vote", (), (digest,), used=bytes(x in restarts for x in changes))
-    exchange = Exchange(due, snapshots, changes, restarts, [], [vote.handle], vote)
+    table = torch.tensor([digest, -digest, *(key in restarts for key in changes)], device="cpu")
+    at, count = table.data_ptr(), len(table)
+    handle = comm.channel.allreduce(
+        _POOL, f"{name}, table", (count,), at, at, count, None, table, False
+    )
+    exchange = Exchange(due, snapshots, changes, restarts, [], [handle], table)
     for dtype in dict.fromkeys(each.dtype for each in changes.values()):
         sent = {key: each for key, each in changes.items() if each.dtype is dtype}
         reduction, tensors = _options(context).for_type(dtype), list(sent.values())
