@@ -238,6 +238,18 @@ def test_the_replica_check_sees_hosts_that_began_apart(pools, mode):
     assert len(set(job.run(run))) == (2 if mode == "warn" else 1)
 
 
+def test_synchronizing_before_the_first_step_gives_all_one_start(pools):
+    def run():
+        model, called, optimizer, owner = wrapped("Horovod")
+        model.weights[0].data.add_(hvd.rank() - 1.5)
+        synchronize_weights(owner)
+        train(called, optimizer, range(15))
+        own, _ = reference(TCP_HOSTS.host_of_rank, 15, **OVERLAPPED)
+        np.testing.assert_allclose(model.found(), own[hvd.rank()], 0, 2e-5)
+
+    pools[TCP_HOSTS].configure(**EXACT, **FRAGMENTS).run(run)
+
+
 def stand_still(called, optimizer, steps):
     optimizer.param_groups[0]["lr"] = 0
     train(called, optimizer, range(steps))

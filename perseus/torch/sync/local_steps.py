@@ -201,6 +201,8 @@ class LocalSteps(SyncPolicy):
             self._count_step()
         self._apply_until(math.inf)
         outer_step.average(context.get_state(), self._trained(gradients), name, context.everyone)
+        if most == 0:  # the ranks' first weights may have differed
+            self._state.shared.clear()
 
 
 def _cut(parameters: Named, count: int) -> list[Named]:
