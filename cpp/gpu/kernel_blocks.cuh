@@ -25,17 +25,16 @@ struct Place {
 
 template <int kBits>
 __device__ __forceinline__ Place<kBits> place_of(const Slices& wire, U32 slice, U32 index) {
-  auto* const values =
-      reinterpret_cast<Packed<kBits>*>(static_cast<char*>(wire.data) + U64{slice} * wire.bytes_each);
+  auto* const values = reinterpret_cast<Packed<kBits>*>(static_cast<char*>(wire.data) +
+                                                        U64{slice} * wire.bytes_each);
   return {values + index * kEights,
           reinterpret_cast<unsigned short*>(values + wire.blocks_each * kEights) + index};
 }
 
 // Of the block that begins at this element of the buffer.
 __device__ __forceinline__ U64 noise_at(const Launch& launch, U64 element) {
-  const Run run = run_at(launch, find_run(launch, [&](const Run* each) {
-                           return load(&each->offset) <= element;
-                         }));
+  const Run run = run_at(
+      launch, find_run(launch, [&](const Run* each) { return load(&each->offset) <= element; }));
   return block::in_turn(run.noise + (element - run.offset) / block::kValues, launch.wire.turn);
 }
 

@@ -37,7 +37,8 @@ __device__ __forceinline__ Run run_at(const Launch& launch, U32 index) {
 // The widths are those of an element in the tensor and in the buffer.
 __device__ __forceinline__ Tile find_tile(const Launch& launch, U32 tile_size, U32 tensor_width,
                                           U32 buffer_width) {
-  const U32 index = find_run(launch, [](const Run* each) { return load(&each->first_tile) <= blockIdx.x; });
+  const U32 index =
+      find_run(launch, [](const Run* each) { return load(&each->first_tile) <= blockIdx.x; });
   const Run run = run_at(launch, index);
   const U64 first = U64{blockIdx.x - run.first_tile} * tile_size;
   const U32 count = run.count - first < tile_size ? run.count - first : tile_size;
