@@ -339,7 +339,8 @@ def test_the_lines_say_what_is_compressed(pools):
         "wire format FP32, since collectives are not compressed; no effect without DDP: "
         "PERSEUS_ACCUMULATE_N_STEPS; no effect in this job: PERSEUS_CHANGE_HVD_ALLGATHER\n"
     )
-    wire = "wire format FP32 inside a host and FP16 x 10 between hosts; an update every 2 steps"
+    hops = "FP32 inside a host and blocks of 16 bits between hosts"
+    wire = f"wire format {hops}; an update every 2 steps"
     printed = run_on_hosts(lambda: sharded().backward())
     assert printed.endswith(start) and printed.count("perseus") == 1
     printed = run_on_hosts(two_models)

@@ -57,7 +57,7 @@ class Blocks : public testing::TestWithParam<int> {
   std::mt19937 generator{static_cast<unsigned>(bits)};
 };
 
-INSTANTIATE_TEST_SUITE_P(, Blocks, testing::Singles(16, 8, 4));
+INSTANTIATE_TEST_SUITE_P(, Blocks, testing::Values(16, 8, 4));
 
 TEST_P(Blocks, AValueIsOffByLessThanAStepOfItsBlock) {
   const Singles values = drawn(20'011, generator);
@@ -97,7 +97,7 @@ TEST_P(Blocks, AllKernelsGiveTheSameBits) {
 }
 
 class RandomRounding : public Blocks {};
-INSTANTIATE_TEST_SUITE_P(, RandomRounding, testing::Singles(8, 4));
+INSTANTIATE_TEST_SUITE_P(, RandomRounding, testing::Values(8, 4));
 
 TEST_P(RandomRounding, TheMeanOfManyIsTheValue) {
   constexpr size_t kBlocks = 40'000;
