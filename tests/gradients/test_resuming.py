@@ -160,13 +160,14 @@ def test_a_state_of_format_1_loads(pools):
     pools[TWO_RANKS].run(load_and_drain, states, owed)
 
 
-def test_local_steps_go_on_at_another_size_from_the_state_of_rank_0(pools):
-    def save():
-        run = Run("Horovod")
-        run.train(range(10))
-        synchronize_weights(run.owner)
-        return run.save()
+def save_with_equal_weights(steps):
+    run = Run("Horovod")
+    run.train(range(steps))
+    synchronize_weights(run.owner)
+    return run.save()
 
+
+def test_local_steps_go_on_at_another_size_from_the_state_of_rank_0(pools):
     def go_on(saved):
         run = Run("Horovod").load(saved)
         state = wire_state_dict(run.owner)
@@ -175,20 +176,14 @@ def test_local_steps_go_on_at_another_size_from_the_state_of_rank_0(pools):
         synchronize_weights(run.owner)
         return run.train([])
 
-    saved = pools[TCP_HOSTS].configure(**LOCAL).run(save)[0]
+    saved = pools[TCP_HOSTS].configure(**LOCAL).run(save_with_equal_weights, 10)[0]
     shape, variables = on_hosts(0, 1)
     job = pools[shape].configure(PERSEUS_REPLICA_CHECK="raise", **LOCAL, **variables)
     assert len(set(job.run(go_on, saved))) == 1
 
 
 def test_a_job_on_one_host_hands_on_no_stale_shared_weights(pools):
-    def save():
-        run = Run("Horovod")
-        run.train(range(9))
-        synchronize_weights(run.owner)
-        return run.save()
-
-    saved = pools[TCP_HOSTS].configure(**LOCAL).run(save)[0]
+    saved = pools[TCP_HOSTS].configure(**LOCAL).run(save_with_equal_weights, 9)[0]
     job = pools[TWO_RANKS].configure(**LOCAL)
     assert job.run(lambda: wire_state_dict(Run("Horovod").load(saved).owner)["shared"]) == [{}, {}]
 

@@ -16,8 +16,7 @@ def options(prescale: float, postscale: float, comm: Communicator) -> ReduceOpti
     plain = ReduceOptions(prescale=prescale, postscale=postscale)
     on_host = on_gpu = dataclasses.replace(plain, adasum=Adasum.OF_RANKS)
     if capabilities.nccl_built():
-        host_of_rank = current.job().placement.host_of_rank
-        if len({host_of_rank[rank] for rank in comm.ranks}) == 1:
+        if current.job().placement.count_hosts(comm.ranks) == 1:
             on_gpu = dataclasses.replace(plain, average=True)
         else:
             on_gpu = dataclasses.replace(plain, adasum=Adasum.OF_HOSTS)

@@ -92,18 +92,8 @@ class FsdpGradients:
         is_spread = counts[comm.index] != sum(own)
         target = source.new_empty(counts[comm.index]) if is_spread else operations.flat(output)
         reduction, first_noise = self._begin(op, source)
-        core = comm.channel.reducescatter(
-            reduction.core,
-            "",
-            source.shape,
-            source.data_ptr(),
-            target.data_ptr(),
-            counts,
-            comm.index,
-            first_noise,
-            tensors.place_of(source),
-            (source, target),
-            wait,
+        core = operations.start_reduce_scatter(
+            reduction, source, target, counts, comm, wait, first_noise
         )
         return Handle(core, None, lambda: operations.store(_close_up(target, own), [output]))
 

@@ -250,7 +250,20 @@ def _reduce_blocks(
         return _reduce(source.clone(), op, keep_own, comm, wait)
     if _overlap(source, target):
         target = torch.empty_like(target)
-    core = comm.channel.reducescatter(
+    core = start_reduce_scatter(reduction, source, target, counts, comm, wait)
+    return _handle(core, target, [output])
+
+
+def start_reduce_scatter(
+    reduction: Reduction,
+    source: Tensor,
+    target: Tensor,
+    counts: list[int],
+    comm: Communicator,
+    wait: bool,
+    first_noise: int = 0,
+) -> _core.Handle:
+    return comm.channel.reducescatter(
         reduction.core,
         "",
         source.shape,
@@ -258,12 +271,11 @@ def _reduce_blocks(
         target.data_ptr(),
         [count * reduction.parts for count in counts],
         comm.index,
-        0,
+        first_noise,
         tensors.place_of(source),
         (source, target),
         wait,
     )
-    return _handle(core, target, [output])
 
 
 def _exchange(
