@@ -7,7 +7,6 @@ import difflib
 import enum
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -404,13 +403,13 @@ def unknown_names(environment: Mapping[str, str]) -> list[str]:
     )
 
 
-def warn_of_unknown(name: str) -> None:
+def about_unknown(name: str) -> str:
     message = f"{shorten(name)} is not a variable that Perseus reads, and has no effect"
     if name.startswith(("PERSEUS_", "AIAK_")):
         names = [*map(variable_of, FIELDS), *itertools.chain(*_SYNONYMS.values())]
         ours = [variable for variable in names if variable[:4] == name[:4]]
         message += f". The nearest is {difflib.get_close_matches(name, ours, 1, 0)[0]}"
-    warnings.warn(message, stacklevel=2)
+    return message
 
 
 def require_agreement(values_by_rank: Sequence[Mapping[str, Sequence[Any]]]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -54,9 +53,6 @@ def in_force(environment: Mapping[str, str]) -> Iterator[Finding]:
 
 def unknown(environment: Mapping[str, str]) -> Iterator[Finding]:
     for name in settings.unknown_names(environment):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            settings.warn_of_unknown(name)
-        text = " ".join(str(each.message).removeprefix(f"{name} ") for each in caught)
+        text = settings.about_unknown(name).removeprefix(f"{name} ")
         # Ours is a slip of the pen. Images that once had Horovod are full of the others.
         yield Finding(name, text, is_problem=name.startswith("PERSEUS_"))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import abc
 import json
 import socket
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from perseus import log
 from perseus.errors import SettingsError, StartError
 from perseus.failure import Failure, FailureKind
 from perseus.transport import resources
@@ -69,7 +69,7 @@ class Rendezvous(abc.ABC):
 
     def say_who_is_awaited(self, ranks: Sequence[int]) -> None:
         who = list_ranks(map(self.shown, ranks))
-        print(f"perseus: {self.entrance} is waiting for {who}", file=sys.stderr)
+        log.warning(f"perseus: {self.entrance} is waiting for {who}")
 
     @property
     def host_label(self) -> str:

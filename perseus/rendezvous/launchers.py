@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from perseus import settings
+from perseus import log, settings
 from perseus.errors import SettingsError, StartError
 from perseus.rendezvous import detection, horovod, key_value, mpi_guard, pmi, slurm
 from perseus.rendezvous.base import Alone, Rendezvous, place_among
@@ -34,7 +33,7 @@ def meet(environment: Mapping[str, str], launch: Launch, among: Any = None) -> R
         if pmi.is_usable(size):
             return _through_mpi(environment, launch, among)
         if rank == 0:
-            print("perseus: mpi4py cannot use srun's PMI, so MPI is not used", file=sys.stderr)
+            log.warning("perseus: mpi4py cannot use srun's PMI, so MPI is not used")
     return slurm.through_srun(environment, rank, size, among)
 
 

@@ -13,11 +13,10 @@ import hashlib
 import os
 import re
 import socket
-import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from perseus import settings
+from perseus import log, settings
 from perseus.errors import SettingsError, StartError
 from perseus.rendezvous.base import (
     SECONDS_BEFORE_A_NOTICE,
@@ -120,7 +119,7 @@ def _connect(step: _Step, rank: int, size: int) -> tuple[Client, bool]:
             raise StartError(f"{obstacle} at {where}: change PERSEUS_MASTER_PORT")
         if rank < 2 and not has_complained and time.monotonic() > started + SECONDS_BEFORE_A_NOTICE:
             has_complained = True
-            print(f"perseus: init() is waiting for the first task at {where}", file=sys.stderr)
+            log.warning(f"perseus: init() is waiting for the first task at {where}")
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
     raise StartError(

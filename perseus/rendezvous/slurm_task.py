@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from perseus import log
 from perseus.transport.resources import process_status
 
 # A shell or Python with neither a script nor -c, which reads commands from the terminal.
@@ -41,7 +41,7 @@ def is_task(environment: Mapping[str, str]) -> bool:
         where = "runs in a batch script, with the variables of the step that submitted it"
     else:
         return True
-    print(f"perseus: this process {where}, so it is alone; srun starts several", file=sys.stderr)
+    log.warning(f"perseus: this process {where}, so it is alone; srun starts several")
     return False
 
 

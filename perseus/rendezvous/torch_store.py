@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import socket
-import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from perseus import log
 from perseus.errors import StartError
 from perseus.rendezvous.base import SECONDS_BEFORE_A_NOTICE, START_TIMEOUT_SECONDS, Rendezvous
 from perseus.rendezvous.polling import PollingRendezvous
@@ -123,7 +123,7 @@ def _await_listener(address: str, port: int, speaks_up: bool) -> None:
             if speaks_up and waited > SECONDS_BEFORE_A_NOTICE:
                 speaks_up = False
                 where = f"{address}:{port}, which rank 0 or torchrun keeps ({error})"
-                print(f"perseus: init() is waiting for the store at {where}", file=sys.stderr)
+                log.warning(f"perseus: init() is waiting for the store at {where}")
             time.sleep(_PAUSE)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from perseus import _core
+from perseus import _core, log
 from perseus.runtime import summary
 from perseus.settings import Mode, Settings, Wire
 from perseus.transport import interfaces, nccl
@@ -73,4 +73,4 @@ class GpuSetup:
             )
         else:
             line = summary.of_cpu_reduce(self.settings, route.words)
-        summary.say(self.settings, line)
+        log.info(line)

@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from perseus import _core, settings
+from perseus import _core, log, settings
 from perseus.errors import HorovodInternalError
 from perseus.rendezvous import blame
 from perseus.rendezvous.base import Rendezvous
-from perseus.runtime import summary
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.timeline import Timeline
@@ -37,7 +36,7 @@ class Job:
             told, fault = self.engine.ending(), self.engine.fault()
             if fault and not told:
                 line = f"perseus: at shutdown: {fault.text}"
-                summary.say(self.settings, line, settings.LogLevel.WARNING)
+                log.warning(line)
             # The job of a process group names ranks by their numbers in the whole program.
             size = None if self.rendezvous.shown_ranks else self.placement.size
             blame.tell_launcher(self.rendezvous.shown(self.placement.rank), size, told or fault)

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from perseus import __version__, _core, settings
+from perseus import __version__, _core, log, settings
 from perseus.errors import StartError
 from perseus.rendezvous import blame, detection, launchers, mpi_guard
 from perseus.rendezvous.base import SPARE_DESCRIPTORS, Rendezvous, failure_of
@@ -171,8 +171,8 @@ class _Startup:
         line = summary.of_job(
             self._settings, self._placement, self._rendezvous, self._transport, front_end
         )
-        summary.say(self._settings, line + summary.of_idle(self._environment))
-        summary.say(self._settings, summary.of_settings(self._settings), settings.LogLevel.DEBUG)
+        log.info(line + summary.of_idle(self._environment))
+        log.debug(summary.of_settings(self._settings))
 
     def _introduce(self) -> dict[str, Any]:
         resources.require_descriptors(1 + SPARE_DESCRIPTORS)  # or this host would seem another
@@ -212,7 +212,7 @@ class _Startup:
                 )
         if self._rank == 0:
             for name in sorted({name for card in cards for name in card["unknown"]}):
-                settings.warn_of_unknown(name)
+                log.warn(settings.about_unknown(name), UserWarning)
         settings.require_agreement([card["settings"] for card in cards])
         # To tuning, and on a GPU, it matters whether a variable was set, if only on some hosts.
         given = {name: text for card in cards for name, text in card["given"].items()}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import sys
 from collections.abc import Mapping
 
 from perseus import __version__, strategy
@@ -15,7 +14,6 @@ from perseus.settings import (
     IDLE_VARIABLES,
     OF_GRADIENTS,
     Half,
-    LogLevel,
     Mode,
     Settings,
     Transport,
@@ -34,11 +32,6 @@ class FrontEnd(enum.Enum):
     HOROVOD = enum.auto()
     DDP = enum.auto()  # beside a group of torch's own
     BACKEND = enum.auto()  # which may or may not get a DDP model later
-
-
-def say(settings: Settings, line: str, level: LogLevel = LogLevel.INFO) -> None:
-    if level >= settings.log_level:
-        print(line, file=sys.stderr, flush=True)
 
 
 def _block_format(settings: Settings, one_host: bool, flat: bool) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from perseus import log
 from perseus.torch.compat import distributed
 
 _has_had_group = False
@@ -51,9 +51,8 @@ def apply_interface() -> None:
 
     chosen = settings.read_or_none(os.environ, "nccl_interfaces") or ()
     if nccl.use_interfaces(chosen) and any(map(distributed.may_have_connected, _groups_on_nccl())):
-        warnings.warn(
+        log.warn(
             f"{settings.variable_of('nccl_interfaces')} has no effect, since torch has started "
             "NCCL already. Import perseus before init_process_group(), or set NCCL_SOCKET_IFNAME",
-            RuntimeWarning,
             stacklevel=2,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from perseus import log
 from perseus.runtime import summary
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
@@ -50,7 +51,7 @@ def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:
 def announce(job: Job, comm: Communicator, what: str, why: str) -> None:
     if comm.index == 0:
         idle = summary.of_idle_variables(job.settings, "on it", dict.fromkeys(_IDLE, True))
-        summary.say(job.settings, f"perseus: {what}, which is fastest: {why}{idle}")
+        log.info(f"perseus: {what}, which is fastest: {why}{idle}")
 
 
 def checks_replicas(settings: Settings) -> bool:

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from perseus import settings, strategy
+from perseus import log, settings, strategy
 from perseus._core import Kind
 from perseus.errors import SettingsError
 from perseus.runtime import summary
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
-from perseus.settings import LogLevel
 from perseus.torch import algorithms, cuda, sync  # noqa: F401  they register themselves
 from perseus.torch.compat import autograd, dynamo
 from perseus.torch.compat.distributed import DdpModel
@@ -43,10 +42,9 @@ _announced: weakref.WeakKeyDictionary[Job, set[str]] = weakref.WeakKeyDictionary
 
 
 def say_why_not(reason: str, speaks: bool) -> None:
-    level = settings.read_or_none(strategy.environment(), "log_level")
     if speaks:
         line = f"perseus: DDP reduces this model's gradients without Perseus, because {reason}"
-        summary.say(settings.Settings(log_level=level or LogLevel.TRACE), line, LogLevel.WARNING)
+        log.warning(line)
 
 
 def _announce(job: Job, comm: Communicator, is_on_nccl: bool) -> None:
@@ -60,7 +58,7 @@ def _announce(job: Job, comm: Communicator, is_on_nccl: bool) -> None:
     line = summary.of_ddp(job.settings, wire, comm.size == 1, one_host)
     if line not in _announced.setdefault(job, set()):
         _announced[job].add(line)
-        summary.say(job.settings, line)
+        log.info(line)
 
 
 class Hook:
@@ -145,7 +143,7 @@ class Hook:
                 f"perseus: {label} waits for the other hosts in each step, despite local steps, "
                 "unless it has broadcast_buffers=False and find_unused_parameters=False"
             )
-            summary.say(job.settings, line, LogLevel.WARNING)
+            log.warning(line)
         if not context.is_beside_torch and comm.index == 0:
             _announce(job, comm, is_on_nccl=context.gpu_lanes > 0)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from perseus import settings, strategy
+from perseus import log, settings, strategy
 from perseus.errors import SettingsError
 from perseus.torch.ddp.backend import BACKEND
 
@@ -53,4 +53,4 @@ def _before_update(optimizer: Any) -> None:
             line = f"perseus: this optimizer's gradients do not pass through Perseus{idle}"
             if chosen.nan_check or chosen.perf_check_steps:
                 line += f'. The backend "{BACKEND}" makes the checks'
-            summary.say(chosen, line, settings.LogLevel.WARNING)
+            log.warning(line)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from perseus import log
 from perseus.torch.compat import autograd, grad_access
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM
@@ -192,9 +192,10 @@ class Masters(OptimizerExtension):
         """Returns what makes a stand-in's gradient. `grad_scale` is what GradScaler has left."""
         if not self._has_seen_scaler and any(each.dtype is torch.float16 for each in self._grads()):
             self._has_seen_scaler = True
-            warnings.warn(
+            log.warn(
                 "the loss of an FP16 model is not scaled, so small gradients vanish: use a "
                 "GradScaler, or optimizer.scale_loss(loss).backward()",
+                UserWarning,
                 stacklevel=8,
             )
         own_scale = self._own_scale

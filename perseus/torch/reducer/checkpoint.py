@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from perseus import log
 from perseus.settings import Settings
 from perseus.torch.reducer.config import Choice
 from perseus.torch.reducer.gradient import Gradient
@@ -109,7 +109,7 @@ def load_residuals(
     for kind, is_on in zip(_KINDS, is_used):
         if not is_on and any(part[kind] for part in parts):
             message = "the wire state has residuals of a setting that is now off; they are dropped"
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            log.warn(message, stacklevel=3)
         for gradient in reducer.gradients:
             saved = [x[kind][gradient.name] for x in parts if is_on and gradient.name in x[kind]]
             _put(getattr(gradient, kind), saved, factor, gradient.parameter.device)

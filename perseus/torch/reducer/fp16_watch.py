@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Sequence
 
 import torch
 
+from perseus import log
 from perseus.torch.ops import shards
 from perseus.torch.ops.options import ReduceOptions
 
@@ -59,4 +59,4 @@ class Fp16Watch:
         else:
             return
         self._has_warned = True
-        warnings.warn(f"{label}: the gradients {trouble}. {_ADVICE}", RuntimeWarning, stacklevel=2)
+        log.warn(f"{label}: the gradients {trouble}. {_ADVICE}", stacklevel=2)

@@ -12,8 +12,8 @@ import weakref
 from collections.abc import Sequence
 from typing import NoReturn
 
+from perseus import log
 from perseus.errors import HorovodInternalError
-from perseus.runtime import summary
 from perseus.torch.reducer.bucket import Bucket
 from perseus.torch.reducer.gradient import Gradient
 from perseus.torch.reducer.step_state import Context
@@ -100,7 +100,7 @@ class Replay:
                     self._put_in_order.append(bucket)
         if context.comm.index == 0:
             line = f"perseus: {context.label}: replaying the order of {len(used)} gradients"
-            summary.say(context.job.settings, line)
+            log.info(line)
 
     def leave_lane(self) -> None:
         for bucket in self._buckets:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from perseus import log
 from perseus.errors import DivergenceError
 from perseus.settings import ReplicaCheck, Settings
 from perseus.torch.ops import checksum, objects
@@ -114,7 +114,7 @@ class Replicas:
             message += ". The weights and the optimizer's state have been repaired"
         self._has_warned = True
         if context.job.placement.rank == min(by_rank):
-            warnings.warn(f"{message} (PERSEUS_REPLICA_CHECK)", RuntimeWarning, stacklevel=2)
+            log.warn(f"{message} (PERSEUS_REPLICA_CHECK)", stacklevel=2)
 
     def _repair(
         self,

@@ -17,10 +17,9 @@ from typing import NoReturn
 
 import torch
 
-from perseus import _core
+from perseus import _core, log
 from perseus.errors import HorovodInternalError
-from perseus.runtime import summary
-from perseus.settings import AUTO, LogLevel
+from perseus.settings import AUTO
 from perseus.torch import cuda
 from perseus.torch.reducer import gpus, negotiation
 from perseus.torch.reducer.algorithm import BucketAlgorithm, Streams
@@ -287,11 +286,11 @@ class Rounds:
             self._tuner = None if tuner.is_over else tuner
         if context.comm.index == 0:
             line = f"{len(self.buckets)} buckets, of {self.layout.total_bytes} bytes in all"
-            summary.say(settings, f"perseus: {context.label} has {line}", LogLevel.DEBUG)
+            log.debug(f"perseus: {context.label} has {line}")
             config = context.config
             if "wire_bits" in settings.given and (config.wire is not None or config.compressor):
                 line = f"PERSEUS_WIRE_BITS has no effect on {context.label}, which has compression="
-                summary.say(settings, f"perseus: {line}", LogLevel.WARNING)
+                log.warning(f"perseus: {line}")
 
     def _adopt(self, choice: Choice) -> None:
         assert self.layout

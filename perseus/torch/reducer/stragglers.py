@@ -14,10 +14,9 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 import torch
 
-from perseus.runtime import summary
+from perseus import log
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
-from perseus.settings import LogLevel
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import MAXIMUM
 from perseus.torch.reducer.step_state import Context
@@ -94,4 +93,4 @@ class Stopwatch:
                 f"device {'cpu' if device < 0 else f'cuda:{device:.0f}'}, is slow: it works for "
                 f"{median * 1000:.1f} ms a step, where the usual time is {usual * 1000:.1f} ms"
             )
-            summary.say(job.settings, line, LogLevel.FATAL)  # it was asked for
+            log.requested(line)

@@ -13,8 +13,8 @@ import statistics
 
 import torch
 
+from perseus import log
 from perseus._core import ReduceOp
-from perseus.runtime import summary
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.config import Choice
@@ -117,7 +117,7 @@ class Tuner:
                 chosen = dataclasses.replace(chosen, **{field: getattr(choice, field)})
         self._context.step.choice = chosen
         if self._context.comm.index == 0:
-            summary.say(self._context.job.settings, self._describe(chosen))
+            log.info(self._describe(chosen))
         return chosen
 
     def _describe(self, chosen: Choice) -> str:

@@ -7,8 +7,8 @@ import time
 
 import torch
 
+from perseus import log
 from perseus._core import Compress, ReduceOp
-from perseus.runtime import summary
 from perseus.settings import AUTO
 from perseus.torch.compat import autograd
 from perseus.torch.ops import collectives
@@ -64,7 +64,7 @@ class AutomaticBits:
                 f"perseus: {context.label}: PERSEUS_WIRE_BITS=auto chose {bits} bits: backward "
                 f"takes {1e3 * backward:.1f} ms, and the link {times}"
             )
-            summary.say(context.job.settings, line)
+            log.info(line)
         return bits
 
     def _time_link(self, bits: int, layout: BucketLayout) -> float:

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
+from perseus import log
 from perseus._core import ReduceOp
-from perseus.runtime import summary
-from perseus.settings import LogLevel
 from perseus.torch.ddp.backend.membership import Membership
 from perseus.torch.ops import objects
 from perseus.torch.ops.options import ReduceOptions
@@ -44,7 +43,7 @@ def _maximum(table: torch.Tensor, name: str, group: Membership) -> bool:
             f"perseus: the {name} leaves out group {group.name} at a step that not all of its "
             "ranks make"
         )
-        summary.say(group.owner.job.settings, line, LogLevel.WARNING)
+        log.warning(line)
     return not handle.is_withdrawn()
 
 
