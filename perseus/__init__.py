@@ -13,9 +13,18 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # importing `typing` would be most of the time that this import takes
 if TYPE_CHECKING:
     from perseus.launch.function import run as run
+    from perseus.runtime.stats import Stats as Stats
+    from perseus.runtime.stats import stats as stats
     from perseus.strategy import Strategy as Strategy
+    from perseus.torch.ops.tracing import start_timeline as start_timeline
+    from perseus.torch.ops.tracing import stop_timeline as stop_timeline
 
-_LAZY = {"run": "perseus.launch.function", "Strategy": "perseus.strategy"}
+_LAZY = {
+    "run": "perseus.launch.function",
+    "Strategy": "perseus.strategy",
+    **dict.fromkeys(("stats", "Stats"), "perseus.runtime.stats"),
+    **dict.fromkeys(("start_timeline", "stop_timeline"), "perseus.torch.ops.tracing"),
+}
 
 
 def __getattr__(name: str) -> object:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from perseus import __version__
 from perseus.alias import imports, switch
 from perseus.check import report
+from perseus.status import command as status
 
 
 def _seconds(text: str) -> float:
@@ -24,7 +25,9 @@ def _seconds(text: str) -> float:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="perseus", description="Sets up and checks Perseus.")
+    parser = argparse.ArgumentParser(
+        prog="perseus", description="Checks Perseus, and looks into its jobs."
+    )
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -35,6 +38,18 @@ def _parser() -> argparse.ArgumentParser:
         default=60.0,
         metavar="SECONDS",
         help="how long each step may take (default: %(default)g)",
+    )
+
+    watch = commands.add_parser("status", help="show what the ranks of your jobs are doing")
+    watch.add_argument("--stacks", action="store_true", help="add each rank's Python stacks")
+    watch.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    watch.add_argument("--once", action="store_true", help="do not keep updating the table")
+    watch.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=4.0,
+        metavar="SECONDS",
+        help="how long to wait for a rank's answer (default: %(default)g)",
     )
 
     alias = commands.add_parser("alias", help="make `import horovod` give Perseus")
@@ -60,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if parsed.command == "check":
             return 0 if report.run(parsed.timeout) else 1
+        if parsed.command == "status":
+            return 0 if status.run(parsed.stacks, parsed.json, parsed.once, parsed.timeout) else 1
         print(_alias(parsed))
     except switch.AliasError as error:
         print(f"perseus alias: {error}", file=sys.stderr)

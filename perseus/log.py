@@ -6,11 +6,18 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 
 from perseus import settings
 from perseus.settings import LogLevel
 
 _logger = logging.getLogger("perseus")
+_environment: Mapping[str, str] = os.environ  # until a job starts, which reads it once
+
+
+def take_level_from(environment: Mapping[str, str]) -> None:
+    global _environment
+    _environment = dict(environment)
 
 
 def _number_of(level: LogLevel) -> int:
@@ -19,8 +26,8 @@ def _number_of(level: LogLevel) -> int:
 
 def _threshold() -> int:
     """The root logger's level does not count: by default it would hide the line at the start."""
-    asked = settings.read_or_none(os.environ, "log_level")
-    if asked is not None and settings.is_set(os.environ, "log_level"):
+    asked = settings.read_or_none(_environment, "log_level")
+    if asked is not None and settings.is_set(_environment, "log_level"):
         return _number_of(asked)
     return _logger.level or logging.INFO
 

@@ -32,3 +32,8 @@ def first_few(names: Collection[str]) -> str:
     more = len(names) - _MOST_NAMES
     shown = ", ".join(shorten(name, 64) for name in list(names)[:_MOST_NAMES])
     return f"{shown} and {more} more" if more > 0 else shown
+
+
+def printable(text: str) -> str:
+    """For a terminal, which would obey control characters."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

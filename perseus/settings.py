@@ -93,6 +93,7 @@ _MODE = switch("0 (flat) or 1 (two levels)", Mode)
 _WIRE = Format("0 (FP16), 1 (uncompressed) or 2 (mixed)", lambda text: Wire(int(text)))
 _TRANSPORT = choice(GpuTransport)
 _REPLICAS = choice(ReplicaCheck)
+_ANY_PATH = Format("a path", str)
 _HALVES = "0 (off), 1 (FP16) or 2 (BF16)"
 _POWER_SGD = numbered("0 (off), 1 (plain) or 2 (batched)", *PowerSgd)
 
@@ -174,7 +175,9 @@ class Settings:
     no_stall_check: bool = _variable("HOROVOD_STALL_CHECK_DISABLE", FLAG, False)
     stall_warning: float = _variable("HOROVOD_STALL_CHECK_TIME_SECONDS", SECONDS, 60.0)
     stall_limit: float = _variable("HOROVOD_STALL_SHUTDOWN_TIME_SECONDS", SECONDS, 0.0)
-    timeline: str = _variable("HOROVOD_TIMELINE", Format("a path", str), "", shared=False)
+    timeline: str = _variable("HOROVOD_TIMELINE", _ANY_PATH, "", shared=False)
+    timeline_of_all: str = _variable("PERSEUS_TIMELINE", _ANY_PATH, "", shared=False)
+    metrics_file: str = _variable("PERSEUS_METRICS_FILE", _ANY_PATH, "", shared=False)
     mark_cycles: bool = _variable("HOROVOD_TIMELINE_MARK_CYCLES", FLAG, False, shared=False)
     log_level: LogLevel = _variable(
         "HOROVOD_LOG_LEVEL", choice(LogLevel), LogLevel.INFO, shared=False

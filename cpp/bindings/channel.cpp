@@ -63,16 +63,25 @@ auto submit_vote(Channel& channel, Request request, std::string name, py::bytear
   auto* const bytes = reinterpret_cast<std::byte*>(PyByteArray_AS_STRING(data.ptr()));
   request.name = std::move(name);
   request.set = channel.set;
+  request.is_vote = true;
   request.shape = {static_cast<int64_t>(data.size())};
   request.segments = {{bytes, bytes, data.size()}};
   return channel.rank->submit_to_await(std::move(request), std::move(data), channel.limit);
 }
 
+void name_parameters(Channel& channel, Request& request, py::handle names) {
+  if (!channel.rank->engine().timeline().is_on()) return;
+  for (const py::handle name : names) {
+    request.parameters.push_back(name.attr("encode")("utf-8", "replace").cast<std::string>());
+  }
+}
+
 auto submit_bucket(Channel& channel, Request request, std::string name,
                    const std::vector<Address>& in, const std::vector<Address>& out,
                    const Counts& counts, const Noises& noises, Place place, py::object owners,
-                   bool in_order) {
+                   bool in_order, py::handle parameters) {
   request.name = std::move(name);
+  name_parameters(channel, request, parameters);
   request.shape = {0};
   for (size_t i = 0; i < in.size(); ++i) {
     request.segments.push_back(
@@ -88,8 +97,10 @@ auto submit_bucket(Channel& channel, Request request, std::string name,
 
 auto submit_reducescatter(Channel& channel, Request request, std::string name, Shape shape,
                           Address in, Address out, const Counts& counts, size_t own,
-                          block::Noise noise, Place place, py::object owners, bool wait) {
+                          block::Noise noise, Place place, py::object owners, bool wait,
+                          py::handle parameters) {
   request.kind = Kind::ReduceScatter;
+  name_parameters(channel, request, parameters);
   request.name = std::move(name);
   request.shape = std::move(shape);
   for (size_t count : counts) {

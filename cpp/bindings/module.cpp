@@ -10,10 +10,12 @@
 #include "bindings/channel.h"
 #include "bindings/forked_mpi.h"
 #include "bindings/gradient_hooks.h"
+#include "bindings/monitoring.h"
 #include "bindings/networks.h"
 #include "bindings/plain_allreduce.h"
 #include "bindings/python_errors.h"
 #include "bindings/python_gpu.h"
+#include "bindings/python_stacks.h"
 #include "bindings/rank.h"
 #include "kernels/checksum.h"
 #include "kernels/copies.h"
@@ -31,6 +33,7 @@ std::shared_ptr<Rank> start(const Topology& topology, Options options, int memor
                             py::object gpu_setup) {
   options.gpu = gpu_options_from(gpu_setup);
   options.callers_may_transfer = py::isinstance<Network>(network);  // see call_python()
+  options.stacks = python_stacks();
   Wiring wiring{
       std::make_shared<Mapping>(memory_fd, 0, MemoryLayout(topology, options).shared_bytes),
       wake_fd,
@@ -135,6 +138,7 @@ void define_setup(py::module_& module) {
       .def_readwrite("fusion_bytes", &Options::fusion_bytes)
       .def_readwrite("cores", &Options::cores)
       .def_readwrite("reports_stalls", &Options::reports_stalls)
+      .def_readwrite("status_socket", &Options::status_socket)
       .def("set_seconds", set_seconds, arg("timeout"), arg("stall_warning"), arg("stall_limit"));
   // Python has neither call if it was built against an old C library, as conda's is.
   module.def("new_memory_fd",
@@ -174,12 +178,9 @@ void define_engine(py::module_& module) {
       .def("add_set", &Rank::add_set)
       .def("remove_set", &Rank::remove_set)
       .def("release_set", &Rank::release_set)
-      .def("start_timeline",
-           [](Rank& rank, int fd, const std::string& title, bool marks_cycles) {
-             rank.engine().timeline().start(fd, title, marks_cycles);
-           })
-      .def("stop_timeline", [](Rank& rank) { rank.engine().timeline().stop(); })
-      .def("seconds_waited", &Rank::seconds_waited)
+      .def(
+          "timeline", [](Rank& rank) { return &rank.engine().timeline(); },
+          py::return_value_policy::reference_internal)
       .def("ending", &Rank::ending)
       .def("leave_after_exception", &Rank::leave_after_exception)
       .def("fail", &Rank::fail)
@@ -199,4 +200,5 @@ PYBIND11_MODULE(_core, module) {
   perseus::define_networks(module);
   perseus::define_setup(module);
   perseus::define_gpu(module);
+  perseus::define_monitoring(module);
 }

@@ -10,17 +10,16 @@ namespace {
 constexpr const char* kKindNames[] = {"failed", "lost", "silent", "left", "stalled"};
 static_assert(std::size(kKindNames) == Failure::kKindCount);
 
-// A name, or a transport's message, need not be valid UTF-8.
-py::object decoded(const std::string& text) {
-  return py::bytes(text).attr("decode")("utf-8", "replace");
-}
-
 void set_error(const char* name, const std::string& text, const std::optional<Failure>& failure) {
   const py::object type = py::module_::import("perseus.errors").attr(name);
   PyErr_SetObject(type.ptr(), type(decoded(text), to_python(failure)).ptr());
 }
 
 }  // namespace
+
+py::object decoded(const std::string& text) {
+  return py::bytes(text).attr("decode")("utf-8", "replace");
+}
 
 py::object to_python(const std::optional<Failure>& failure) {
   if (!failure) return py::none();

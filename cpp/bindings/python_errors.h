@@ -8,6 +8,9 @@
 
 namespace perseus {
 
+// A name, or a transport's message, need not be valid UTF-8.
+pybind11::object decoded(const std::string& text);
+
 // A perseus.failure.Failure, or None.
 pybind11::object to_python(const std::optional<Failure>& failure);
 

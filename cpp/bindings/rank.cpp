@@ -6,6 +6,11 @@
 #include <csignal>
 #include <set>
 
+#include "bindings/call_site.h"
+#include "bindings/profiling.h"
+#include "support/log.h"
+#include "support/meter.h"
+
 namespace py = pybind11;
 
 namespace perseus {
@@ -41,6 +46,14 @@ auto key_of(const Request& r) { return std::tie(r.set, r.kind, r.is_group, r.nam
 thread_local int own_waiting_count = 0;
 thread_local bool is_helper = false;  // it has waited passively, so the program does not run on it
 
+// It reads only what never changes, since it runs with no lock.
+Meter::Wait::Subject describe(const Operation* operation) {
+  if (!operation) return {"the GPU's collectives", ""};
+  const Request& request = operation->request;
+  const std::string kind = request.kind == Kind::Join ? "" : " (" + name_of(request.kind) + ")";
+  return {operation->label() + kind, request.site.text()};
+}
+
 Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
   options.gpu.interrupt = [alarm](const Failure& cause) { alarm->ring(cause); };
   return options;
@@ -50,26 +63,38 @@ Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
 
 class Rank::Waiting {
  public:
-  explicit Waiting(Rank& rank) : rank_(rank) {
+  Waiting(Rank& rank, const Operation* subject, bool is_passive)
+      : rank_(rank),
+        subject_(subject),
+        is_passive_(is_passive),
+        metered_([subject] { return describe(subject); }, is_passive) {
     ++own_waiting_count;
-    if (rank_.waiting_count_++ == 0) rank_.waiting_since_ = Clock::now();
+    ++rank_.waiting_count_;
   }
   ~Waiting() {
     --own_waiting_count;
-    if (--rank_.waiting_count_ == 0) rank_.waited_ += Clock::now() - rank_.waiting_since_;
+    --rank_.waiting_count_;
+    Timeline& timeline = rank_.engine_->timeline();
+    if (is_passive_ || !timeline.is_on()) return;
+    const auto [operation, call_site] = describe(subject_);
+    timeline.interval("program", "wait", metered_.since(),
+                      JsonObject().add("operation", operation).add("call_site", call_site));
   }
 
  private:
   Rank& rank_;
+  const Operation* const subject_;
+  const bool is_passive_;
+  const Meter::Wait metered_;
 };
 
 template <typename Call>
-auto Rank::wait(WaitOptions options, Call call) {
+auto Rank::wait(const Operation* subject, WaitOptions options, Call call) {
   options.interrupt = raise_pending_signals;
   options.wants_out = is_ctrl_c_pending;
   Engine& running = engine();
   try {
-    const Waiting waiting(*this);
+    const Waiting waiting(*this, subject, options.is_passive);
     py::gil_scoped_release no_gil;
     return call(running, options);
   } catch (const JobError& error) {
@@ -126,9 +151,9 @@ bool Handle::wait_with(WaitOptions options) {
     return true;
   }
   options.limit = limit_;
-  return rank_->wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
-    return engine.wait(operation_, given);
-  });
+  return rank_->wait(
+      operation_.get(), std::move(options),
+      [&](Engine& engine, const WaitOptions& given) { return engine.wait(operation_, given); });
 }
 
 // Torch gives freed memory out again only to the stream that it came from. So once the request's
@@ -151,7 +176,7 @@ void Handle::order(const py::function& current_stream, bool own_streams_too, boo
     for (uintptr_t own : place.streams) covers_own &= streams.count(own) > 0;
     place.streams.assign(streams.begin(), streams.end());
   }
-  rank_->wait(options,
+  rank_->wait(operation_.get(), options,
               [&](Engine& engine, const auto&) { engine.order_after(operation_, places); });
   if (covers_own) owners_ = py::object();
 }
@@ -168,9 +193,9 @@ std::vector<Event> Handle::record(const py::function& current_stream) const {
 void Handle::resend() {
   WaitOptions options;
   options.limit = limit_;
-  operation_ = rank_->wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
-    return engine.resend(*operation_, given);
-  });
+  operation_ = rank_->wait(
+      operation_.get(), std::move(options),
+      [&](Engine& engine, const WaitOptions& given) { return engine.resend(*operation_, given); });
 }
 
 void Handle::withdraw() { rank_->engine().withdraw(operation_); }
@@ -197,6 +222,9 @@ Rank::~Rank() {
 std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wait,
                                      Duration limit) {
   Engine& running = engine();
+  request.site = find_call_site();
+  ProfiledRange range(request);
+  if (!wait) range.prepare_to_follow(request);
   release_orphans();
   if (unseen_ && !request.is_gradient && unseen_->key == key_of(request)) {
     throw std::invalid_argument("the name '" + request.name +
@@ -207,6 +235,7 @@ std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wa
   const bool is_watched = !wait && !request.name.empty() && !request.is_gradient;
   OperationPtr operation = running.submit(std::move(request), wait);
   if (is_watched) unseen_ = Unseen{key_of(operation->request), operation};
+  if (!wait) range.follow(operation);
   auto handle =
       std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners), limit);
   if (wait) handle->wait();
@@ -214,23 +243,32 @@ std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wa
 }
 
 std::unique_ptr<Handle> Rank::submit_in_order(Request request, py::object owners, Duration limit) {
+  request.site = find_call_site();
+  ProfiledRange range(request);
+  range.prepare_to_follow(request);
   release_orphans();
   WaitOptions options;
   options.limit = limit;
-  OperationPtr operation = wait(std::move(options), [&](Engine& engine, const WaitOptions& given) {
-    return engine.submit_in_order(std::move(request), given);
-  });
+  OperationPtr operation =
+      wait(nullptr, std::move(options), [&](Engine& engine, const WaitOptions& given) {
+        return engine.submit_in_order(std::move(request), given);
+      });
+  range.follow(operation);
   return std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners),
                                   limit);
 }
 
 std::unique_ptr<Handle> Rank::submit_to_await(Request request, py::object owners, Duration limit) {
+  request.site = find_call_site();
+  ProfiledRange range(request);
+  range.prepare_to_follow(request);
   release_orphans();
   unseen_.reset();
   const OperationPtr operation = engine().submit(std::move(request), true);
+  range.follow(operation);
   auto handle = std::make_unique<Handle>(shared_from_this(), operation, std::move(owners), limit);
   if (operation->is_attended) {
-    wait({}, [&](Engine& engine, const WaitOptions& given) {
+    wait(operation.get(), {}, [&](Engine& engine, const WaitOptions& given) {
       engine.run_if_decided(operation, given);
     });
   }
@@ -239,7 +277,7 @@ std::unique_ptr<Handle> Rank::submit_to_await(Request request, py::object owners
 
 // A name that may be in flight is for submit() to judge.
 bool Rank::allreduce_eagerly(const Request& request) {
-  if (unseen_ || !engine().allreduce_eagerly(request)) return false;
+  if (unseen_ || is_profiling() || !engine().allreduce_eagerly(request)) return false;
   release_orphans();
   return true;
 }
@@ -255,7 +293,7 @@ void Rank::leave_after_exception() {
 }
 
 void Rank::confirm() {
-  wait({}, [](Engine& engine, const WaitOptions& options) { engine.confirm(options); });
+  wait(nullptr, {}, [](Engine& engine, const WaitOptions& options) { engine.confirm(options); });
   release_orphans();
 }
 
@@ -270,6 +308,7 @@ void Rank::note_ending(const JobError& error) {
 
 // It stands for a call that the other ranks have made, and so counts as one.
 void Rank::refuse(Request refusal) {
+  refusal.site = find_call_site();
   unseen_.reset();
   engine().submit(std::move(refusal));
 }
@@ -327,6 +366,7 @@ void Rank::stop(bool hears_signals) {
   try {
     py::gil_scoped_release no_gil;
     running.shutdown(hears_signals ? raise_pending_signals : nullptr);
+    flush_log();
   } catch (const py::error_already_set&) {
     interruption = std::current_exception();
   }

@@ -95,9 +95,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   // Returns `call(engine, options)`, which runs with the GIL released and hears signals.
   template <typename Call>
-  auto wait(WaitOptions options, Call call);
-  // For how long some thread has been in there.
-  double seconds_waited() const { return to_seconds(waited_); }
+  auto wait(const Operation* subject, WaitOptions options, Call call);
 
   // Why the job is over, if a caller has been told so.
   pybind11::object ending() const { return to_python(ending_ ? ending_ : alarm_->raised()); }
@@ -141,8 +139,6 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::vector<std::pair<OperationPtr, pybind11::object>> orphans_;
   size_t calls_until_sweep_ = 0;
   int waiting_count_ = 0;
-  Clock::time_point waiting_since_;
-  Duration waited_{};
   std::optional<Failure> ending_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/meter.h"
+
 namespace perseus {
 namespace {
 
@@ -23,6 +25,7 @@ bool Backoff::should_compress(const Key& key) {
 }
 
 void Backoff::note_overflow(const Key& key) {
+  ++meter().resends;
   if (troubled_.size() >= kMostTroubledPieces) troubled_.clear();
   History& history = troubled_[key];
   history.was_tried = false;

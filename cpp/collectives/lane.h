@@ -26,6 +26,9 @@ class Lane {
   Lane(const Lane&) = delete;
 
   const Topology& topology() const { return topology_; }
+  Exchanger::Traffic traffic() const {
+    return exchanger_ ? exchanger_->traffic() : Exchanger::Traffic{};
+  }
 
   // `reduction.compression` applies to the hops that `where` selects.
   void allreduce(const Payload& payload, Reduction reduction, Compress where);

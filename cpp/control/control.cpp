@@ -24,12 +24,13 @@ void if_possible(Step step) {
 }  // namespace
 
 Control::Control(const Topology& topology, const LinkWiring& links, Board& board, Health& health,
-                 Watch& watch, const Wakeup& wakeup, Hooks hooks)
+                 Watch& watch, Mail& mail, const Wakeup& wakeup, Hooks hooks)
     : topology_(topology),
       links_(links),
       board_(board),
       health_(health),
       watch_(watch),
+      mail_(mail),
       wakeup_(wakeup),
       beat_interval_(std::min(kLongestBeatInterval, watch.timeout() / kFewestBeatsInTimeout)),
       hooks_(std::move(hooks)),
@@ -55,6 +56,7 @@ void Control::run() {
   } catch (const std::exception& error) {
     health_.fail_here(error);
   }
+  mail_.close();
   if (health_.failed()) {
     if_possible([this] {
       for (const auto& [peer, link] : links_) link->send({Frame::kFailure, {}, health_.cause()});
@@ -73,6 +75,7 @@ void Control::serve() {
     while (!unpublished_.empty() && board_.try_publish(unpublished_.front()))
       unpublished_.pop_front();
     for (const Inquiry& inquiry : watch_.take_outgoing()) route(inquiry);
+    for (const Letter& letter : mail_.take_outgoing()) route(letter);
     if (Clock::now() >= next_beat) {
       beat();
       next_beat = Clock::now() + beat_interval_;
@@ -96,6 +99,10 @@ void Control::receive(Link& link) {
         route(frame->inquiry);
         continue;
       }
+      if (frame->type == Frame::kLetter) {
+        route(frame->letter);
+        continue;
+      }
       if (!is_remote(link) || (frame->type == Frame::kReady) != host_tally_.has_value()) {
         throw BadFrame("tickets that are not meant for " + topology_.who(topology_.rank()));
       }
@@ -116,12 +123,21 @@ void Control::receive(Link& link) {
 }
 
 void Control::route(const Inquiry& inquiry) {
+  if (inquiry.to == topology_.rank()) return watch_.receive(inquiry);
+  link_towards(inquiry.to).send({Frame::kInquiry, {}, {}, inquiry});
+}
+
+void Control::route(const Letter& letter) {
+  if (letter.to == topology_.rank()) return mail_.receive(letter);
+  link_towards(letter.to).send({Frame::kLetter, {}, {}, {}, letter});
+}
+
+Link& Control::link_towards(int rank) {
   const int me = topology_.rank();
-  if (inquiry.to == me) return watch_.receive(inquiry);
-  const int leader = topology_.ranks_on(topology_.host_of(inquiry.to))[0];
-  const int down = leader == me ? inquiry.to : leader;
+  const int leader = topology_.ranks_on(topology_.host_of(rank))[0];
+  const int down = leader == me ? rank : leader;
   const int up = topology_.local_rank() == 0 ? 0 : topology_.ranks_on(topology_.host())[0];
-  links_.at(leader == me || me == 0 ? down : up).send({Frame::kInquiry, {}, {}, inquiry});
+  return links_.at(leader == me || me == 0 ? down : up);
 }
 
 // Silence is counted in this thread's own beats, not by the clock, so that a job that is suspended

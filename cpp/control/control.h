@@ -15,9 +15,9 @@
 namespace perseus {
 
 // A rank's thread on the control channel: a tree of links from each rank to its host's leader, and
-// from each leader to rank 0. Heartbeats, failures and inquiries cross every link. Between hosts
-// the links also carry negotiation: leaders report what their boards have ready, and rank 0 tallies
-// the hosts.
+// from each leader to rank 0. Heartbeats, failures, inquiries and mail cross every link. Between
+// hosts the links also carry negotiation: leaders report what their boards have ready, and rank 0
+// tallies the hosts.
 class Control {
  public:
   struct Hooks {
@@ -27,9 +27,9 @@ class Control {
     std::function<bool()> lanes_are_full;
   };
 
-  // `wakeup` has the thread look at the health, the watch and the lanes again.
+  // `wakeup` has the thread look at the health, the watch, the mail and the lanes again.
   Control(const Topology& topology, const LinkWiring& links, Board& board, Health& health,
-          Watch& watch, const Wakeup& wakeup, Hooks hooks);
+          Watch& watch, Mail& mail, const Wakeup& wakeup, Hooks hooks);
   // Sends what is left, and closes the links.
   ~Control();
 
@@ -39,6 +39,8 @@ class Control {
   void wait_for_events(Duration limit);
   void receive(Link& link);
   void route(const Inquiry& inquiry);
+  void route(const Letter& letter);
+  Link& link_towards(int rank);
   void beat();
   bool report_ready();
   void decide();
@@ -51,6 +53,7 @@ class Control {
   Board& board_;
   Health& health_;
   Watch& watch_;
+  Mail& mail_;
   const Wakeup& wakeup_;
   Duration beat_interval_;
   Hooks hooks_;

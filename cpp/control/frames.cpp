@@ -10,6 +10,7 @@ namespace {
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
 constexpr size_t kHeaderBytes = 2 * sizeof(uint32_t);
+constexpr size_t kAddressBytes = 2 * sizeof(int32_t) + 2;  // what comes before a letter's body
 
 bool carries_tickets(uint32_t type) { return type == Frame::kReady || type == Frame::kDecided; }
 
@@ -17,6 +18,7 @@ bool is_valid(uint32_t type, size_t length) {
   if (length > Frame::kLargestBody) return false;
   if (carries_tickets(type)) return length > 0 && length % sizeof(Ticket) == 0;
   if (type == Frame::kInquiry) return length == sizeof(Inquiry);
+  if (type == Frame::kLetter) return length >= kAddressBytes;
   return type == Frame::kFailure || (type == Frame::kHeartbeat && length == 0);
 }
 
@@ -28,8 +30,15 @@ std::string body_of(const Frame& frame) {
   if (frame.type == Frame::kInquiry) {
     return {reinterpret_cast<const char*>(&frame.inquiry), sizeof frame.inquiry};
   }
-  if (frame.type != Frame::kFailure) return "";
   Writer fields;
+  if (frame.type == Frame::kLetter) {
+    fields.number(frame.letter.from);
+    fields.number(frame.letter.to);
+    fields.number(frame.letter.topic);
+    fields.number(frame.letter.is_last);
+    return fields.bytes() + frame.letter.body;
+  }
+  if (frame.type != Frame::kFailure) return "";
   fields.number(frame.failure.kind);
   fields.number(frame.failure.rank);
   fields.text(frame.failure.host);
@@ -45,6 +54,14 @@ Failure parse_failure(std::string_view body) {
     // It ends too early, which is as bad.
   }
   throw BadFrame("a malformed report of a failure");
+}
+
+Letter parse_letter(std::string_view body) {
+  Reader in(body);
+  Letter letter{in.number<int32_t>(), in.number<int32_t>(), in.number<Letter::Topic>(),
+                in.number<bool>(), in.rest()};
+  if (letter.topic >= Letter::kTopicCount) throw BadFrame("a letter on an unknown topic");
+  return letter;
 }
 
 }  // namespace
@@ -85,6 +102,8 @@ std::optional<Frame> FrameParser::next() {
     frame.failure = parse_failure(body);
   } else if (type == Frame::kInquiry) {
     std::memcpy(&frame.inquiry, body.data(), length);
+  } else if (type == Frame::kLetter) {
+    frame.letter = parse_letter(body);
   }
   return frame;
 }

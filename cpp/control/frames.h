@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "control/mail.h"
 #include "negotiation/ticket.h"
 #include "support/failure.h"
 #include "transport/watch.h"
@@ -21,15 +22,18 @@ struct Frame {
     kDecided,        // a batch of tickets that all hosts are ready for
     kFailure,        // its kind, rank and host, and then its text
     kInquiry,        // on its way through the tree
+    kLetter,         // the same
   };
 
   static constexpr size_t kMostTickets = 4096;
   static constexpr size_t kLargestBody = kMostTickets * sizeof(Ticket);
+  static constexpr size_t kLargestLetter = 32 << 10;
 
   Type type;
   std::vector<Ticket> tickets = {};
   Failure failure = {};
   Inquiry inquiry = {};
+  Letter letter = {};
 };
 
 struct BadFrame : std::runtime_error {

@@ -5,14 +5,13 @@
 #include "engine/mismatch.h"
 #include "engine/tracing.h"
 #include "support/hash.h"
+#include "support/meter.h"
 
 namespace perseus {
 namespace {
 
 std::exception_ptr explain(Lane& lane, const Operations& operations) {
-  const Operation& operation = *operations.front();
-  const std::string report = operation.stall_report ? *operation.stall_report : "";
-  return std::make_exception_ptr(MismatchError(explain_mismatch(lane, operation) + report));
+  return std::make_exception_ptr(MismatchError(explain_mismatch(lane, *operations.front())));
 }
 
 Request refusal_of(const Request& request, const std::exception& error) {
@@ -20,6 +19,7 @@ Request refusal_of(const Request& request, const std::exception& error) {
   refusal.kind = request.kind;
   refusal.name = request.name;
   refusal.set = request.set;
+  refusal.site = request.site;
   refusal.refusal = std::string("raised: ") + error.what();
   return refusal;
 }
@@ -41,6 +41,9 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       health_(topology_, control_wakeup_),
       watch_(topology_, health_, control_wakeup_, options.timeout),
       network_(wiring.network),
+      mail_(topology_, control_wakeup_),
+      timeline_(topology_, health_, mail_),
+      status_(topology_, mail_, options_.status_socket, options_.stacks),
       memory_(wiring.memory),
       board_(memory_->data(), topology_, wiring.wake_fd, ThreadPolicy(topology_, options_).spin,
              health_),
@@ -60,7 +63,7 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
       gpu_scheduler_(options_, ThreadPolicy(topology_, options_).concurrency, mutex_, health_,
                      timeline_, sets_, negotiator_, executor_) {
   control_.emplace(
-      topology_, wiring.links, board_, health_, watch_, control_wakeup_,
+      topology_, wiring.links, board_, health_, watch_, mail_, control_wakeup_,
       Control::Hooks{[this] { on_failure(); }, [this] { return executor_.are_lanes_full(); }});
   executor_.start([this](const std::vector<Ticket>& batch) { schedule(batch); });
 }
@@ -142,6 +145,7 @@ bool Engine::allreduce_eagerly(const Request& request) {
           segment.count);
   if (index > 0) unnamed_count = index;
   stalls_.note_submitted(request, index);
+  meter().bytes_reduced += bytes;
   return true;
 }
 
@@ -303,8 +307,9 @@ void Engine::shutdown(const std::function<void()>& interrupt) {
   executor_.stop();
   replay_.stop();
   gpu().close();
-  control_.reset();
   timeline_.stop();
+  control_.reset();
+  status_.stop();
   if (interruption) std::rethrow_exception(interruption);
 }
 

@@ -3,6 +3,7 @@
 #include "control/control.h"
 #include "engine/gpu_scheduler.h"
 #include "engine/replay_lane.h"
+#include "monitor/status_server.h"
 #include "negotiation/eager.h"
 
 namespace perseus {
@@ -99,7 +100,9 @@ class Engine {
   Health health_;
   Watch watch_;
   const std::shared_ptr<Network> network_;
+  Mail mail_;
   Timeline timeline_;
+  StatusServer status_;
   const std::shared_ptr<Mapping> memory_;
   Board board_;
   const bool can_be_eager_;  // on a single host, with a core for each rank

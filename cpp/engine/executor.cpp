@@ -4,6 +4,7 @@
 
 #include "engine/tracing.h"
 #include "support/escape.h"
+#include "support/meter.h"
 #include "support/threads.h"
 
 namespace perseus {
@@ -11,6 +12,12 @@ namespace {
 
 constexpr Duration kUntilRung = std::chrono::hours(1);
 constexpr size_t kMostBytesForCaller = 16 << 10;
+
+bool is_programs_sum(const Operation& operation) {
+  const Request& request = operation.request;
+  const bool is_sum = request.kind == Kind::Allreduce || request.kind == Kind::ReduceScatter;
+  return is_sum && !request.is_vote && !operation.is_answer && request.resends.empty();
+}
 
 }  // namespace
 
@@ -121,15 +128,23 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
   Lane& lane = sets_.lane(task.set, task.lane);
   lock.unlock();
   std::exception_ptr error;
+  const bool is_transfer = !task.operations.empty();
+  if (is_transfer) meter().begin_transfer();
   try {
-    const auto started = timeline_.is_on() ? Clock::now() : Clock::time_point();
+    const auto started = Clock::now();
+    const Exchanger::Traffic before = lane.traffic();
     error = task.run(lane, task.operations);
-    if (timeline_.is_on()) trace_task(timeline_, task, lane.topology(), started);
+    if (timeline_.is_on()) {
+      const auto [sent, waited] = lane.traffic();
+      trace_task(timeline_, task, lane.topology(), started,
+                 {sent - before.bytes_sent, waited - before.waited});
+    }
   } catch (const std::exception& fault) {
     if (!policy_.is_on_one_host) health_.await_diagnosis();
     health_.fail_here(fault);
     error = health_.error();
   }
+  if (is_transfer) meter().end_transfer();
   lock.lock();
   return error;
 }
@@ -137,6 +152,8 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
 void Executor::conclude(const Operations& operations, std::exception_ptr error) {
   for (const OperationPtr& operation : operations) {
     --sets_.at(operation->request.set).running;
+    if (!error && is_programs_sum(*operation))
+      meter().bytes_reduced += bytes_of(operation->request);
     error ? operation->fail(error) : operation->finish(Operation::State::Done);
   }
   ending_.report_if_drained();

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "engine/stall_detector.h"
-#include "support/timeline.h"
+#include "monitor/timeline.h"
 
 namespace perseus {
 

@@ -13,12 +13,6 @@ auto fusion_class(const Request& r) {
                          r.gpu.has_value());
 }
 
-size_t bytes_of(const Request& request) {
-  size_t count = 0;
-  for (const Segment& segment : request.segments) count += segment.count;
-  return count * size_of(request.type);
-}
-
 }  // namespace
 
 std::vector<std::vector<OperationPtr>> fuse(std::vector<OperationPtr> batch, size_t limit) {

@@ -3,6 +3,7 @@
 #include "engine/execute.h"
 #include "engine/tracing.h"
 #include "support/hash.h"
+#include "support/meter.h"
 
 namespace perseus {
 namespace {
@@ -266,7 +267,7 @@ void GpuScheduler::launch(Line& line, const Item& item, uint64_t position) {
   work.resends = operations.front()->request.resends;
   if (timeline_.is_on()) {
     work.activity = activity_of(kind);
-    work.tensors = tensors_of(operations);
+    work.args = trace_args(operations, sets_.at(line.set).topology);
   }
   launch(std::move(work), operations);
 }
@@ -275,11 +276,13 @@ void GpuScheduler::launch(Launcher::Work work, const Operations& operations) {
   work.done = [this, operations](bool succeeded, const Launcher::Pieces& overflowed) {
     std::lock_guard lock(mutex_);
     --launched_;
+    meter().end_transfer();
     for (const OperationPtr& operation : operations) operation->overflowed = overflowed;
     executor_.conclude(operations, succeeded ? nullptr : health_.error());
   };
   if (gpu_.launcher().push(std::move(work))) {
     ++launched_;
+    meter().begin_transfer();
   } else {
     executor_.conclude(operations, health_.error());
   }

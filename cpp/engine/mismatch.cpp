@@ -72,14 +72,18 @@ std::string explain_mismatch(Lane& lane, const Operation& operation) {
     const std::vector<std::string> details = lane.gather(fine_print(*odd));
     for (size_t rank = 0; rank < texts.size(); ++rank) texts[rank] += details[rank];
   }
+  // A report of a stall has the call sites too, also of the ranks that wait for something else.
+  const std::string sites =
+      tabulate_by_rank(lane.topology(), lane.gather(operation.request.site.text()));
   return "ranks disagree on " + first_difference(descriptions) + label + ":" +
-         tabulate_by_rank(lane.topology(), texts);
+         tabulate_by_rank(lane.topology(), texts) +
+         (operation.stall_report ? *operation.stall_report : titled("Called at", sites));
 }
 
 std::string tabulate_by_rank(const Topology& topology, const std::vector<std::string>& texts) {
   std::map<std::string_view, std::vector<int>> ranks_by_text;
   for (size_t rank = 0; rank < texts.size(); ++rank) {
-    ranks_by_text[texts[rank]].push_back(static_cast<int>(rank));
+    if (!texts[rank].empty()) ranks_by_text[texts[rank]].push_back(static_cast<int>(rank));
   }
   std::vector<std::vector<int>> groups;
   for (auto& [text, ranks] : ranks_by_text) groups.push_back(std::move(ranks));
@@ -93,6 +97,10 @@ std::string tabulate_by_rank(const Topology& topology, const std::vector<std::st
     table += "\n  and " + std::to_string(groups.size() - kMostLines) + " more variants";
   }
   return table;
+}
+
+std::string titled(const std::string& title, const std::string& table) {
+  return table.empty() ? "" : "\n" + title + ":" + table;
 }
 
 }  // namespace perseus

@@ -74,6 +74,7 @@ void Operation::settle(State state) {
   ends_.clear();
   members_.clear();
   state_.store(state);
+  if (request.on_end) request.on_end();
   const OperationPtr whole = std::move(whole_);
   if (!whole) return;
   if (whole->request.is_group && !whole->error_) whole->error_ = error_;

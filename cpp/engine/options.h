@@ -6,6 +6,7 @@
 
 #include "control/links.h"
 #include "gpu/options.h"
+#include "monitor/stack.h"
 #include "support/bell.h"
 #include "support/mapping.h"
 #include "support/topology.h"
@@ -35,6 +36,9 @@ struct Options {
   size_t piece_bytes = 0;
 
   bool callers_may_transfer = true;  // between hosts, on their own threads
+
+  std::string status_socket = {};  // its abstract name; see StatusServer
+  StackSource stacks = [] { return std::vector<Stack>(); };
 };
 
 // How a rank reaches the others, once they have found each other. The engine duplicates the

@@ -1,6 +1,7 @@
 #include "engine/request.h"
 
 #include <map>
+#include <numeric>
 #include <set>
 #include <sstream>
 
@@ -60,6 +61,20 @@ std::vector<GpuPlace> places_of(const Request& request) {
   std::vector<GpuPlace> places;
   for (const auto& [device, all] : streams) places.push_back({device, {all.begin(), all.end()}});
   return places;
+}
+
+size_t bytes_of(const Request& r) {
+  size_t count = 0;
+  for (const Request& member : r.members) count += bytes_of(member);
+  if (r.is_group || !r.refusal.empty()) return count;
+  if (r.kind == Kind::Alltoall) return std::reduce(r.splits.begin(), r.splits.end()) * r.row_bytes;
+  if (r.kind == Kind::Allgather) return (r.ragged ? r.shape.at(0) : 1) * r.row_bytes;
+  for (const Segment& segment : r.segments) count += segment.count;
+  return count * size_of(r.type);
+}
+
+const char* role_of(const Request& request) {
+  return request.is_vote ? "vote" : request.is_gradient ? "gradients" : "collective";
 }
 
 uint64_t signature_of(const Request& r) {

@@ -26,6 +26,14 @@ struct ProgramOrder {
   uint64_t digest = 0;  // equal on ranks that have launched the same ones
 };
 
+// The line of the program that has asked for something.
+struct CallSite {
+  const std::string* file = nullptr;  // it lasts as long as the process; null if it is not known
+  int line = 0;
+
+  std::string text() const { return file ? *file + ":" + std::to_string(line) : ""; }
+};
+
 // What a rank asks for. The memory it points to must stay valid until the operation is done.
 struct Request {
   Kind kind = Kind::Barrier;
@@ -91,11 +99,23 @@ struct Request {
   // Why this rank cannot take part. The other ranks then get an error instead of waiting for it.
   std::string refusal;
 
+  // Only shown.
+  CallSite site;
+  bool is_vote = false;
+  std::vector<std::string> parameters;  // of a bucket, if there is a timeline
+  // Called once it has finished, on any thread and perhaps under the engine's lock.
+  void (*on_end)() = nullptr;
+
   bool sizes_output_late() const { return kind == Kind::Allgather || kind == Kind::Alltoall; }
 };
 
 // Of the request or its members: each GPU once, with all of its streams.
 std::vector<GpuPlace> places_of(const Request& request);
+
+// Of this rank's input, as the program has it.
+size_t bytes_of(const Request& request);
+// "vote", "gradients" or "collective"
+const char* role_of(const Request& request);
 
 // A hash of all that must be equal on all ranks, apart from the name.
 uint64_t signature_of(const Request& request);

@@ -23,7 +23,7 @@ std::string Snapshot::serialize() const {
   writer.text(history);
   writer.number(sets.size());
   for (uint32_t set : sets) writer.number(set);
-  writer.number(has_said_farewell);
+  for (bool flag : {has_said_farewell, would_report_stall, would_report_delay}) writer.number(flag);
   writer.number(released.size());
   for (uint32_t set : released) writer.number(set);
   writer.number(rosters.size());
@@ -38,7 +38,7 @@ std::string Snapshot::serialize() const {
     writer.number(e.signature);
     writer.number(e.set);
     writer.number(e.unnamed_index);
-    for (const std::string* text : {&e.name, &e.label, &e.description, &e.outline})
+    for (const std::string* text : {&e.name, &e.label, &e.description, &e.call_site, &e.outline})
       writer.text(*text);
     for (bool flag : {e.is_gradient, e.is_answer, e.is_withdrawing, e.has_successor, e.is_awaited,
                       e.is_overdue})
@@ -55,6 +55,8 @@ Snapshot Snapshot::parse(const std::string& bytes) {
   for (auto left = in.number<size_t>(); left > 0; --left)
     snapshot.sets.push_back(in.number<uint32_t>());
   snapshot.has_said_farewell = in.number<bool>();
+  snapshot.would_report_stall = in.number<bool>();
+  snapshot.would_report_delay = in.number<bool>();
   for (auto left = in.number<size_t>(); left > 0; --left)
     snapshot.released.push_back(in.number<uint32_t>());
   for (auto left = in.number<size_t>(); left > 0; --left) {
@@ -66,7 +68,7 @@ Snapshot Snapshot::parse(const std::string& bytes) {
   while (!in.at_end()) {
     snapshot.pending.push_back({in.number<uint64_t>(), in.number<uint64_t>(), in.number<uint32_t>(),
                                 in.number<uint64_t>(), in.text(), in.text(), in.text(), in.text(),
-                                in.number<bool>(), in.number<bool>(), in.number<bool>(),
+                                in.text(), in.number<bool>(), in.number<bool>(), in.number<bool>(),
                                 in.number<bool>(), in.number<bool>(), in.number<bool>(),
                                 in.number<int>()});
   }

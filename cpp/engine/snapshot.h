@@ -16,6 +16,7 @@ struct Snapshot {
     std::string name;
     std::string label;
     std::string description;
+    std::string call_site;
     std::string outline;  // while a rank has joined; see filling_in.h
     bool is_gradient;
     bool is_answer;
@@ -40,6 +41,10 @@ struct Snapshot {
   std::vector<Roster> rosters = {};  // of the sets in `pending`, which not all may have added yet
   bool has_said_farewell = false;
   std::vector<uint32_t> released = {};  // sets to which the rank submits nothing more
+
+  // On rank 0, whether it would report that now. All ranks have to know, to send their stacks.
+  bool would_report_stall = false;
+  bool would_report_delay = false;
 
   bool is_in(uint32_t set) const;
   // Null if the rank is busy.

@@ -1,10 +1,12 @@
 #include "engine/stall_detector.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <set>
+#include <sstream>
 
 #include "engine/filling_in.h"
+#include "engine/mismatch.h"
+#include "support/log.h"
 
 namespace perseus {
 namespace {
@@ -18,6 +20,24 @@ constexpr Duration kBlockedInSetAfter = std::chrono::milliseconds(50);
 constexpr Duration kBlockedInHostAfter = std::chrono::seconds(1);
 constexpr int kSnapshotsInTimeout = 8;
 constexpr double kSecondsBeforeStallReport = 3;
+constexpr size_t kMostFramesShown = 20;
+
+bool is_worth_a_report(const Verdict& verdict) {
+  return !verdict.report.empty() && verdict.seconds_stuck >= kSecondsBeforeStallReport;
+}
+
+std::string in_words(const std::vector<Stack>& stacks) {
+  std::string text;
+  for (const auto& [frames, is_main, made_last_call] : stacks) {
+    if (!is_main && !made_last_call) continue;
+    text += text.empty() ? "" : "\n    and ";
+    text += is_main ? "the main thread" : "the thread of its last collective";
+    const size_t skipped = frames.size() - std::min(frames.size(), kMostFramesShown);
+    if (skipped > 0) text += "\n      ...";
+    for (size_t i = skipped; i < frames.size(); ++i) text += "\n      " + frames[i];
+  }
+  return text;
+}
 
 }  // namespace
 
@@ -106,6 +126,8 @@ Snapshot StallDetector::take_snapshot() {
   Snapshot snapshot{join_.has_joined()};
   snapshot.history = history_.text();
   snapshot.has_said_farewell = join_.has_joined() && !join_.own()->request.fillers;
+  snapshot.would_report_stall = options_.reports_stalls && !stall_reported_;
+  snapshot.would_report_delay = options_.reports_stalls && Clock::now() >= next_delay_report_;
   snapshot.sets = sets_.open_ids();
   for (Waiter& waiter : waiters_) waiter.is_in_snapshot = false;
   std::set<uint32_t> listed{0};
@@ -113,7 +135,7 @@ Snapshot StallDetector::take_snapshot() {
     const Request& request = operation->request;
     snapshot.pending.push_back(
         {key, operation->ticket.signature, request.set, operation->unnamed_index, request.name,
-         operation->label(), Description(request).text(),
+         operation->label(), Description(request).text(), request.site.text(),
          join_.has_any_joined() ? outline_of(request) : "", request.is_gradient,
          operation->is_answer, operation->is_withdrawing, negotiator_.has_successor(key)});
     if (listed.insert(request.set).second) {
@@ -145,16 +167,33 @@ Task StallDetector::swap_snapshots() {
                                                                                   const auto&) {
     std::vector<Snapshot> all;
     for (const auto& bytes : lane.gather(own)) all.push_back(Snapshot::parse(bytes));
-    const Verdict verdict = judge(all, topology_, options_.timeout);
+    Verdict verdict = judge(all, topology_, options_.timeout);
+    const Reports reports = reports_for(verdict, all[0]);
+    if (reports.any() && !verdict.late.empty()) {
+      const bool is_late = verdict.late.count(topology_.rank()) > 0;
+      const auto stacks = lane.gather(is_late ? in_words(options_.stacks()) : "");
+      verdict.details += titled("Where the ranks are that have not come, innermost call last",
+                                tabulate_by_rank(topology_, stacks));
+    }
     const Operations answers = make_answers(verdict, join.get());
     std::lock_guard lock(mutex_);
     negotiator_.release_log();
-    if (!ending_.closed()) carry_out(verdict, answers);
+    if (!ending_.closed()) carry_out(verdict, reports, answers);
     return std::exception_ptr();
   };
   if (!join_.has_joined()) return {{}, swap};
   ++sets_.at(0).running;
   return {{join_.keep_open()}, swap};
+}
+
+// The same on all ranks.
+StallDetector::Reports StallDetector::reports_for(const Verdict& verdict,
+                                                  const Snapshot& of_first) const {
+  return {
+      of_first.would_report_stall && is_worth_a_report(verdict),
+      of_first.would_report_delay && verdict.seconds_delayed >= to_seconds(options_.stall_warning),
+      verdict.fatal || verdict.gives_up ||
+          verdict.seconds_delayed >= to_seconds(options_.stall_limit)};
 }
 
 // With no lock held.
@@ -172,11 +211,14 @@ Operations StallDetector::make_answers(const Verdict& verdict, const Operation* 
   return answers;
 }
 
-void StallDetector::carry_out(const Verdict& verdict, const Operations& answers) {
-  if (verdict.fatal) return health_.fail(*verdict.fatal);
+void StallDetector::carry_out(const Verdict& verdict, Reports reports, const Operations& answers) {
+  if (std::optional<Failure> cause = verdict.fatal) {
+    cause->text += verdict.details;
+    return health_.fail(std::move(*cause));
+  }
   stuck_ = verdict.is_stuck;
   give_way(verdict);
-  complain(verdict);
+  complain(verdict, reports);
   attach_report(verdict);
   post_answers(answers);
   if (join_.have_all_joined() && !verdict.prolongs_join) join_.end();
@@ -215,24 +257,23 @@ void StallDetector::attach_report(const Verdict& verdict) {
   }
 }
 
-void StallDetector::complain(const Verdict& verdict) {
+void StallDetector::complain(const Verdict& verdict, Reports reports) {
   if (verdict.seconds_delayed >= to_seconds(options_.stall_limit)) {
     Failure cause = verdict.delay;
-    cause.text += " (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS)";
+    cause.text += " (HOROVOD_STALL_SHUTDOWN_TIME_SECONDS)" + verdict.details;
     return health_.fail(std::move(cause));
   }
-  if (topology_.rank() != 0 || !options_.reports_stalls) return;
-  const bool is_due = !verdict.report.empty() && verdict.seconds_stuck >= kSecondsBeforeStallReport;
-  if (!std::exchange(stall_reported_, is_due) && is_due) {
-    std::fprintf(stderr,
-                 "perseus: ranks are waiting for different operations. This becomes an error "
-                 "after %g s (GLOO_TIMEOUT_SECONDS).%s%s\n",
-                 to_seconds(options_.timeout), verdict.report.c_str(), verdict.details.c_str());
+  if (topology_.rank() != 0) return;
+  stall_reported_ = is_worth_a_report(verdict);
+  if (reports.stall) {
+    std::ostringstream text;
+    text << "ranks are waiting for different operations. This becomes an error after "
+         << to_seconds(options_.timeout) << " s (GLOO_TIMEOUT_SECONDS).";
+    log_warning(text.str() + verdict.report + verdict.details);
   }
-  if (verdict.seconds_delayed >= to_seconds(options_.stall_warning) &&
-      Clock::now() >= next_delay_report_) {
+  if (reports.delay) {
     next_delay_report_ = Clock::now() + options_.stall_warning / 2;
-    std::fprintf(stderr, "perseus: %s%s\n", verdict.delay.text.c_str(), verdict.details.c_str());
+    log_warning(verdict.delay.text + verdict.details);
   }
 }
 

@@ -51,12 +51,21 @@ class StallDetector {
   Task swap_snapshots();
 
  private:
+  // What is made of a verdict, for people to read.
+  struct Reports {
+    bool stall;
+    bool delay;
+    bool error;
+    bool any() const { return stall || delay || error; }
+  };
+
   void note_blocked(Waiter& waiter, Duration waited, Duration quiet);
   Snapshot take_snapshot();
+  Reports reports_for(const Verdict& verdict, const Snapshot& of_first) const;
   Operations make_answers(const Verdict& verdict, const Operation* join) const;
-  void carry_out(const Verdict& verdict, const Operations& answers);
+  void carry_out(const Verdict& verdict, Reports reports, const Operations& answers);
   void give_way(const Verdict& verdict);
-  void complain(const Verdict& verdict);
+  void complain(const Verdict& verdict, Reports reports);
   void attach_report(const Verdict& verdict);
   void post_answers(const Operations& answers);
 

@@ -14,6 +14,10 @@ using Entry = Snapshot::Entry;
 
 constexpr size_t kMostOperationsShown = 32;
 
+std::string at(const Entry& entry) {
+  return entry.call_site.empty() ? "" : ", called at " + entry.call_site;
+}
+
 class Judge {
  public:
   Judge(const std::vector<Snapshot>& snapshots, const Topology& topology)
@@ -115,7 +119,9 @@ class Judge {
       } else if (each.is_overdue && !missing.empty()) {
         verdict_.fatal = Failure::of(Failure::kStalled, topology_, missing[0],
                                      "has not submitted " + in_words(each.entry) +
-                                         ", within the timeout of the process group" + details());
+                                         ", within the timeout of the process group");
+        verdict_.details = details();
+        verdict_.late = {missing.begin(), missing.end()};
       }
       if (verdict_.fatal) return true;
     }
@@ -231,7 +237,7 @@ class Judge {
       const Entry* const own = namesake_on(topology_.rank());
       found |=
           answer_all([&](const Case& each) { return is_namesake(each.entry); }, Ticket::kMismatch,
-                     "a different operation, " + (own ? own->description : ""));
+                     "a different operation, " + (own ? own->description + at(*own) : ""));
     }
     return found;
   }
@@ -252,6 +258,10 @@ class Judge {
       verdict_.seconds_stuck = std::min(verdict_.seconds_stuck, snapshot.seconds_waited);
     }
     verdict_.details = details();
+    for (const auto& [key, each] : cases_) {
+      if (!each.is_awaited || !is_stuck(each.entry.set)) continue;
+      for (int rank : missing_from(each)) verdict_.late.insert(rank);
+    }
     verdict_.gives_up = verdict_.seconds_stuck >= timeout_seconds;
     if (!verdict_.gives_up) {
       verdict_.report = tabulate_by_rank(topology_, waits);
@@ -289,11 +299,23 @@ class Judge {
           (missing.size() == 1 ? topology_.who(missing[0]) : topology_.list(missing));
       const int culprit = missing.size() == 1 ? missing[0] : Failure::kNobody;
       verdict_.delay = Failure::blaming(Failure::kStalled, topology_, culprit, text);
+      verdict_.late = {missing.begin(), missing.end()};
     }
     const auto is_awaited = [](const auto& each) {
       return each.second.is_awaited && each.first != Ticket::kJoin;
     };
-    if (std::count_if(cases_.begin(), cases_.end(), is_awaited) > 1) verdict_.details = details();
+    const bool differ = std::count_if(cases_.begin(), cases_.end(), is_awaited) > 1;
+    verdict_.details = differ ? details() : call_sites();
+  }
+
+  std::string call_sites() const {
+    std::vector<std::string> sites;
+    for (const Snapshot& snapshot : snapshots_) {
+      const Entry* const entry = snapshot.awaited();
+      const bool is_known = entry && !entry->call_site.empty();
+      sites.push_back(is_known ? entry->call_site + ", for " + entry->label : "");
+    }
+    return titled("Called at", tabulate_by_rank(topology_, sites));
   }
 
   // Who has submitted what, beginning with what is waited for, and how each rank came there.
@@ -315,7 +337,8 @@ class Judge {
     std::vector<std::string> histories;
     for (const Snapshot& snapshot : snapshots_) histories.push_back(snapshot.history);
     return text +
-           "\nEach rank's last operations, oldest first:" + tabulate_by_rank(topology_, histories);
+           "\nEach rank's last operations, oldest first:" + tabulate_by_rank(topology_, histories) +
+           call_sites();
   }
 
   const std::vector<Snapshot>& snapshots_;

@@ -36,7 +36,8 @@ struct Verdict {
   double seconds_delayed = 0;
 
   bool gives_up = false;  // the answers end waits that were stuck for too long
-  std::string details;    // more lines for any of these, if ranks wait for different things
+  std::string details;    // more lines for any of these
+  std::set<int> late;     // ranks that have not come to what any of these is about
 };
 
 Verdict judge(const std::vector<Snapshot>& snapshots, const Topology& topology, Duration timeout);

@@ -201,7 +201,9 @@ void Launcher::trace(const Flight& flight) {
   const std::string track = work.circuit.set == 0
                                 ? "GPU lane " + std::to_string(flight.step.lane->index())
                                 : "GPU lane of " + work.circuit.setting.topology.list_all();
-  timeline_.span(track, work.activity, flight.started_at, work.tensors);
+  timeline_.span(
+      track, work.activity, flight.started_at,
+      JsonObject(work.args).add("piece", flight.step.piece).add("pieces", work.pieces.size()));
 }
 
 // All ranks see the same overflow, but each at a moment of its own. Negotiation gives the second

@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "gpu/circuit.h"
-#include "support/timeline.h"
+#include "monitor/timeline.h"
 
 namespace perseus {
 
@@ -46,7 +46,7 @@ class Launcher {
 
     // For the timeline.
     std::string activity = {};
-    std::vector<std::string> tensors = {};
+    JsonObject args = {};
   };
 
   Launcher(const Health& health, Timeline& timeline, const GpuHooks& hooks);

@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-#include <cstdio>
 #include <future>
 #include <string>
 
+#include "support/log.h"
 #include "support/stopwatch.h"
 #include "support/threads.h"
 
@@ -20,7 +20,8 @@ class LastResort {
           for (Stopwatch waited; waited.read() < limit;) {
             if (over.wait_for(kWatchInterval) == std::future_status::ready) return;
           }
-          std::fprintf(stderr, "perseus: %s\n", words.c_str());
+          log_warning(words);
+          flush_log();
           _exit(1);
         })) {}
 

@@ -7,6 +7,7 @@
 #include <system_error>
 #include <utility>
 
+#include "support/meter.h"
 #include "support/serial.h"
 
 namespace perseus {
@@ -55,6 +56,7 @@ void Outgoing::disconnect() {
 }
 
 void Outgoing::fail(int error) {
+  was_cut_ |= stage_ == Stage::kOpen && !frames_.empty();
   if (stage_ != Stage::kOpen) {
     rests_ = true;
     was_refused_ = error == ECONNREFUSED;
@@ -131,6 +133,7 @@ void Outgoing::hear_welcome() {
   stage_ = Stage::kOpen;
   trouble_.clear();
   was_refused_ = false;
+  meter().reconnects += std::exchange(was_cut_, false);
   handshake_ticks_ = std::min(std::exchange(quiet_ticks_, 0), 8 * kPatience);
   attempts_ = 0;
   acknowledge(*received);

@@ -84,6 +84,7 @@ class Outgoing {
   bool rests_ = false;       // until the next tick
   std::string trouble_;
   bool was_refused_ = false;
+  bool was_cut_ = false;  // a connection has broken with frames on their way
 };
 
 }  // namespace perseus

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "support/escape.h"
+#include "support/meter.h"
 #include "support/stopwatch.h"
 
 namespace perseus {
@@ -27,6 +28,8 @@ Exchanger::Exchanger(Network& network, int tag, size_t capacity, Watch& watch)
 Exchanger::Exchange Exchanger::start(const std::vector<Transfer>& ranges) {
   transfers_.clear();
   for (const auto& [peer, is_send, offset, bytes] : ranges) {
+    (is_send ? meter().bytes_sent : meter().bytes_received) += bytes;
+    if (is_send) traffic_.bytes_sent += bytes;
     for (size_t at = 0; at < bytes; at += Transfer::kMostBytes) {
       transfers_.push_back(
           {peer, is_send, offset + at, std::min(Transfer::kMostBytes, bytes - at)});
@@ -40,15 +43,16 @@ Exchanger::Exchange Exchanger::start(const std::vector<Transfer>& ranges) {
 }
 
 void Exchanger::finish(Exchange exchange) {
+  const auto began = Clock::now();
   if (Escape::is_at_hand()) {
-    for (const auto until = Clock::now() + kSpinOfCaller;
-         done_ < exchange && Clock::now() < until;) {
+    while (done_ < exchange && Clock::now() < began + kSpinOfCaller) {
       if (!advance(exchange, Duration::zero())) std::this_thread::yield();
     }
   }
   while (done_ < exchange) {
     if (!advance(exchange)) sit_out(exchange);
   }
+  traffic_.waited += Clock::now() - began;
 }
 
 // Returns whether a transfer has ended.

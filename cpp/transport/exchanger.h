@@ -12,10 +12,17 @@ class Exchanger {
   // An exchange is known by the number of transfers up to its end.
   using Exchange = uint64_t;
 
+  // So far.
+  struct Traffic {
+    uint64_t bytes_sent = 0;
+    Duration waited{};  // in finish()
+  };
+
   Exchanger(Network& network, int tag, size_t capacity, Watch& watch);
 
   std::byte* buffer() const { return buffer_; }
   size_t capacity() const { return capacity_; }
+  const Traffic& traffic() const { return traffic_; }
 
   // The ranges may be of any length, and two ranks cut theirs alike.
   Exchange start(const std::vector<Transfer>& ranges);
@@ -34,6 +41,7 @@ class Exchanger {
   std::vector<Transfer> transfers_;
   std::deque<Inquiry> unfinished_;
   uint64_t done_ = 0;
+  Traffic traffic_;
 };
 
 }  // namespace perseus

@@ -14,12 +14,14 @@ from perseus import __version__, _core, log, settings
 from perseus.errors import StartError
 from perseus.rendezvous import blame, detection, launchers, mpi_guard
 from perseus.rendezvous.base import SPARE_DESCRIPTORS, Rendezvous, failure_of
-from perseus.runtime import crash, linking, summary, timeline
+from perseus.runtime import crash, linking, stats, summary, timeline
 from perseus.runtime.communicators import Communicators
 from perseus.runtime.gpu import GpuSetup
 from perseus.runtime.job import Job
+from perseus.runtime.metrics import MetricsFile
 from perseus.runtime.summary import FrontEnd
 from perseus.runtime.timeline import Timeline
+from perseus.status import sockets
 from perseus.transport import between_hosts, interfaces, nccl, resources
 from perseus.transport.base import Network, Route
 from perseus.transport.inside_host import HostLinks
@@ -74,6 +76,10 @@ def _core_options(given: settings.Settings, cores: int) -> _core.Options:
     return options
 
 
+def _describe_job() -> dict[str, object]:
+    return {"version": __version__, "settings": stats.stats().settings}
+
+
 class _Startup:
     """The sockets opened here are closed at the end; the engine keeps copies of its own."""
 
@@ -115,10 +121,13 @@ class _Startup:
         topology.show_as([self._rendezvous.shown(rank) for rank in range(placement.size)])
         cores = resources.cores_among(cards[rank] for rank in placement.local_ranks)
         options = _core_options(self._settings, max(math.floor(cores), 1))
+        options.status_socket = sockets.name_of(self._secret, self._rank)
         with contextlib.ExitStack() as self._on_failure:
             if len(placement.hosts) > 1:
                 self._link_hosts(invitation)
             everyone(lambda: self._start_engine(topology, options, front_end))
+            if self._rank != 0 and cards[0]["has_timeline_of_all"]:
+                self._job.timeline.take_part(self._settings.mark_cycles)
             self._on_failure.pop_all()
         crash.watch(self._job)
         if self._rank == 0:
@@ -153,6 +162,11 @@ class _Startup:
         )
         self._on_failure.callback(engine.shutdown)
         self._on_failure.callback(engine.fail, "the job could not start")
+        stats.note_settings(self._settings)
+        metrics = None
+        if path := self._settings.metrics_file:
+            metrics = MetricsFile(path, self._rendezvous.shown(self._rank), labels[self._rank])
+            self._on_failure.callback(metrics.close)
         self._job = Job(
             self._settings,
             placement,
@@ -160,12 +174,14 @@ class _Startup:
             self._rendezvous,
             network,
             Communicators(engine, placement, self._settings),
-            Timeline(engine),
+            Timeline(engine, _describe_job),
             labels,
             gpu,
+            metrics,
         )
-        if self._timeline_path:
-            self._job.timeline.start(self._timeline_path, self._settings.mark_cycles)
+        if self._timeline:
+            path, has_all_ranks = self._timeline
+            self._job.timeline.start(path, self._settings.mark_cycles, has_all_ranks)
 
     def _announce(self, front_end: FrontEnd) -> None:
         line = summary.of_job(
@@ -178,7 +194,8 @@ class _Startup:
         resources.require_descriptors(1 + SPARE_DESCRIPTORS)  # or this host would seem another
         mpi_guard.watch(self._rendezvous.size_unknown_to_mpi)
         self._settings = settings.read(self._environment)
-        self._timeline_path = timeline.path_from(self._settings, self._rank)
+        log.take_level_from(self._environment)
+        self._timeline = timeline.asked_for(self._settings, self._rank)
         given = "interfaces" in self._settings.given
         inherited = settings.inherited_interfaces(self._environment)[0]
         variable = settings.variable_of("interfaces") if given else inherited
@@ -200,6 +217,7 @@ class _Startup:
             "settings": self._settings.shared_values(),
             "given": self._settings.shared_texts(),
             "unknown": settings.unknown_names(self._environment),
+            "has_timeline_of_all": bool(self._timeline and self._timeline[1]),
             "secret": secrets.token_hex(32) if self._rank == 0 else None,
         }
 

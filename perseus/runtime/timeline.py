@@ -1,43 +1,83 @@
-"""The file of the timeline. As in Horovod, rank 0 alone writes one."""
+"""A job's timeline. Rank 0 writes the file, with its own events or with those of all ranks."""
 
 from __future__ import annotations
 
+import json
 import os
-import socket
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Union
 
-from perseus import _core
+from perseus import _core, settings
 from perseus.errors import SettingsError
-from perseus.settings import Settings
+
+AnyPath = Union[str, "os.PathLike[str]"]
+
+# What has more events to add, once there is a timeline.
+start_listeners: list[Callable[[], object]] = []
+_started: weakref.WeakSet[Timeline] = weakref.WeakSet()
 
 
-def path_from(settings: Settings, rank: int) -> str | None:
-    """Where HOROVOD_TIMELINE has this rank write from the start. Raises if it cannot."""
-    if rank != 0 or settings.timeline in ("", "DYNAMIC"):
+def require_writable(path: AnyPath) -> None:
+    open(path, "ab").close()
+
+
+def asked_for(chosen: settings.Settings, rank: int) -> tuple[str, bool] | None:
+    """The file that this rank's variables name, and whether it is to cover all ranks."""
+    field = "timeline_of_all" if chosen.timeline_of_all else "timeline"
+    path = getattr(chosen, field)
+    if rank != 0 or path in ("", "DYNAMIC"):
         return None
     try:
-        open(settings.timeline, "ab").close()
+        require_writable(path)
     except OSError as error:
         raise SettingsError(
-            f"HOROVOD_TIMELINE is {settings.timeline!r}, which cannot be written: {error.strerror}"
+            f"{settings.variable_of(field)} is {path!r}, which cannot be written: {error.strerror}"
         ) from None
-    return settings.timeline
+    return path, field == "timeline_of_all"
 
 
 class Timeline:
-    def __init__(self, engine: _core.Engine) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: _core.Engine, describe_job: Callable[[], Mapping[str, object]]
+    ) -> None:
+        self.core, self._describe_job = engine.timeline(), describe_job
+        self._process_id = os.getpid()
         self._path: str | None = None
 
-    def start(self, path: str | os.PathLike[str], marks_cycles: bool) -> None:
-        if self._path == os.path.abspath(path):
+    def start(self, path: AnyPath, marks_cycles: bool, has_all_ranks: bool = False) -> None:
+        """On rank 0. It takes the place of an earlier one, unless it fails."""
+        if self._path == os.path.abspath(path) and self.core.is_on():
             return
+        require_writable(path)
+        self.stop()
         with open(path, "wb") as file:
-            self.stop()
-            self._engine.start_timeline(
-                file.fileno(), f"rank 0 on {socket.gethostname()}", marks_cycles
-            )
+            job = json.dumps(self._describe_job())
+            self.core.start(file.fileno(), job, has_all_ranks, marks_cycles)
         self._path = os.path.abspath(path)
+        self._note_start()
+
+    def take_part(self, marks_cycles: bool) -> None:
+        """On the other ranks, once rank 0 has started one for all."""
+        self.core.start(-1, "", True, marks_cycles)
+        self._note_start()
+
+    def _note_start(self) -> None:
+        _started.add(self)
+        for listener in start_listeners:
+            listener()
 
     def stop(self) -> None:
-        self._engine.stop_timeline()
+        self.core.stop()
         self._path = None
+        _started.discard(self)
+
+
+def recording() -> list[_core.Timeline]:
+    own = (each.core for each in _started if each._process_id == os.getpid()) if _started else ()
+    return [each for each in own if each.is_on()]
+
+
+def end_step(number: int) -> None:
+    for each in recording():
+        each.end_step(number)

@@ -18,7 +18,7 @@ TEST(Timeline, StartsAndStopsWhileOperationsRun) {
   auto switcher = std::async(std::launch::async, [&] {
     for (int round = 0; round < 10; ++round) {
       const int fd = memfd_create("timeline", 0);
-      job[0].timeline().start(fd, "rank 0", true);
+      job[0].timeline().start({fd, "{}", false, true});
       for (const int first = steps; steps < first + 2;) std::this_thread::yield();
       job[0].timeline().stop();
       std::string text(lseek(fd, 0, SEEK_END), '\0');

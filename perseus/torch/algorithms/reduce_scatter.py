@@ -64,6 +64,7 @@ class ReduceScatter(BucketAlgorithm):
             self.place(batch.streams),
             (source, target),
             False,
+            self.parameter_names,
         )
 
     def _flat(self, gradient: Gradient) -> torch.Tensor:

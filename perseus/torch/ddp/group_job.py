@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import sys
@@ -13,13 +14,15 @@ from multiprocessing.util import Finalize
 from typing import Any
 
 import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from perseus import settings, strategy
 from perseus.errors import HorovodInternalError
 from perseus.rendezvous.torch_store import StoreRendezvous
-from perseus.runtime import crash, startup
+from perseus.runtime import crash, startup, stats
 from perseus.runtime.communicators import Communicator, Ranks
 from perseus.runtime.summary import FrontEnd
+from perseus.torch.compat import dynamo
 from perseus.torch.ddp import set_numbers
 from perseus.torch.ddp.set_numbers import SetNumbers
 
@@ -31,6 +34,12 @@ def seconds_of(timeout: timedelta) -> float:
     if timeout < timedelta(0):
         raise ValueError(f"a timeout of {timeout.total_seconds():g} s is negative")
     return min(timeout.total_seconds() or math.inf, _LONGEST_TIMEOUT_SECONDS)
+
+
+@functools.cache
+def _count_steps() -> None:
+    """These programs' optimizers are plain ones."""
+    register_optimizer_step_post_hook(dynamo.untraced(lambda each, *_: stats.note_step(each)))
 
 
 class GroupJob:
@@ -58,8 +67,9 @@ class GroupJob:
             rendezvous.store_port = int(port) if port.isdecimal() else None
             rendezvous.takes_port = True
         else:  # several groups would compete for these
-            for field in ("timeline", "mark_cycles", "master_port"):
+            for field in ("timeline", "timeline_of_all", "mark_cycles", "master_port"):
                 environment.pop(settings.variable_of(field), None)
+        _count_steps()
         self.job = startup.start_at(rendezvous, environment, front_end)
         self.job.comms.world.channel.limit_waits(seconds)
         self.store = rendezvous.job_store()

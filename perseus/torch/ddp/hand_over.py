@@ -15,7 +15,7 @@ from perseus.torch.compat import distributed
 # Only Perseus's own lanes can honour these.
 _ABOUT_LANES = {"lanes", "no_lane_tuning", "bucket_count", "fusion_bytes", "mode"}
 # These are moot without them.
-_IDLE = "gradient_scale", "nccl_library", "replays", "timeline"
+_IDLE = "gradient_scale", "nccl_library", "replays", "timeline", "timeline_of_all"
 
 
 def reason(ddp: Any, job: Job, comm: Communicator) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from perseus.errors import SettingsError
-from perseus.runtime import current
+from perseus.runtime import current, stats
 from perseus.runtime.job import Job
 from perseus.torch import algorithms, sync  # noqa: F401  they register themselves
 from perseus.torch.compat import grad_scaler
@@ -183,6 +183,7 @@ class Wrapping(OptimizerExtension):
             reducer.after_step(is_skipped)
         if reducer.rounds:
             self._stopwatch.note_step(reducer.rounds.context)
+        stats.note_step(self)
         return result
 
     def _prepare(self, is_skipped: bool = False) -> None:

@@ -1,5 +1,9 @@
 """Collectives on tensors and objects."""
 
 from perseus.torch.compat import dynamo
+from perseus.torch.ops import profiling, tracing
 
-dynamo.install()  # here, since all that uses the core imports this package
+# Here, since all that uses the core imports this package.
+dynamo.install()
+profiling.install()
+tracing.install()

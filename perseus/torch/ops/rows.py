@@ -187,6 +187,7 @@ def reducescatter(
         tensors.place_of(source),
         (source, target),
         wait,
+        (),
     )
     dtype = tensor.dtype
 

@@ -110,6 +110,7 @@ class BucketAlgorithm:
         self.channel, self.gpu = context.comm.channel, members[0].gpu
         self.is_in_order = False  # all ranks launch it at the same point, so it needs no ticket
         self.watch: Fp16Watch | None = None
+        self.parameter_names = [each.gradient.name for each in members]  # for the timeline
         self._choice = choice
         self.choose_options()
         self.dtype = self.options.for_type(members[0].dtype).dtype  # of sources and targets
@@ -192,7 +193,14 @@ class BucketAlgorithm:
         if self.watch and self.options.compresses:
             self.watch.look(name, sources, self.options)
         self.handle = self.channel.allreduce_bucket(
-            reduction.core, name, *places, noises, place, owners, self.is_in_order
+            reduction.core,
+            name,
+            *places,
+            noises,
+            place,
+            owners,
+            self.is_in_order,
+            self.parameter_names,
         )
 
     def noises(self, members: Sequence[Member], count: int) -> list[int]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from perseus import log
+from perseus.runtime import stats
 from perseus.runtime.communicators import Communicator
 from perseus.runtime.job import Job
 from perseus.torch.ops import collectives
@@ -67,7 +68,8 @@ class Stopwatch:
             self._key, self._steps, self._last = (comm, job.comms.joins), 0, 0.0
             window = max(interval, _SHORTEST_WINDOW)
             self._own_times: collections.deque[float] = collections.deque(maxlen=window)
-        now = time.monotonic() - job.engine.seconds_waited()
+        so_far = stats.stats()
+        now = time.monotonic() - so_far.seconds_waited - so_far.seconds_exposed
         if self._steps:
             self._own_times.append(now - self._last)
         self._last = now

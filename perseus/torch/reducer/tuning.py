@@ -15,6 +15,7 @@ import torch
 
 from perseus import log
 from perseus._core import ReduceOp
+from perseus.runtime import stats
 from perseus.torch.ops import collectives
 from perseus.torch.ops.options import ReduceOptions
 from perseus.torch.reducer.config import Choice
@@ -116,6 +117,8 @@ class Tuner:
             if ratios[choice] < 1 - _MARGINS[field]:
                 chosen = dataclasses.replace(chosen, **{field: getattr(choice, field)})
         self._context.step.choice = chosen
+        stats.note_choice("lanes", chosen.lanes or self._lanes)
+        stats.note_choice("bucket_count", len(self._layout.grouping(chosen)))
         if self._context.comm.index == 0:
             log.info(self._describe(chosen))
         return chosen

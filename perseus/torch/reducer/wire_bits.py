@@ -9,6 +9,7 @@ import torch
 
 from perseus import log
 from perseus._core import Compress, ReduceOp
+from perseus.runtime import stats
 from perseus.settings import AUTO
 from perseus.torch.compat import autograd
 from perseus.torch.ops import collectives
@@ -58,6 +59,7 @@ class AutomaticBits:
         if found[16] <= backward:
             found[32] = self._time_link(32, layout)
         bits = max((each for each, seconds in found.items() if seconds <= backward), default=8)
+        stats.note_choice("wire_bits", bits)
         if context.comm.index == 0:
             times = " and ".join(f"{1e3 * s:.1f} ms in {each} bits" for each, s in found.items())
             line = (

@@ -54,7 +54,16 @@ def begin(context: Context, name: str, parameters: Named, due: int, digest: int)
         places, counts = addresses_of(tensors), [x.numel() * reduction.parts for x in tensors]
         noises = [noise.in_round(noise.of(key), state.steps) for key in sent]
         handle = comm.channel.allreduce_bucket(
-            reduction.core, f"{name}, {dtype}", places, places, counts, noises, None, tensors, False
+            reduction.core,
+            f"{name}, {dtype}",
+            places,
+            places,
+            counts,
+            noises,
+            None,
+            tensors,
+            False,
+            sent,
         )
         exchange.handles.append(handle)
     return exchange

@@ -104,7 +104,16 @@ class FsdpGradients:
         places = [each.data_ptr() for each in parts]
         noises = [(first_noise + each.storage_offset()) % 2**64 for each in parts]
         core = comm.channel.allreduce_bucket(
-            reduction.core, "", places, places, counts, noises, tensors.place_of(data), data, False
+            reduction.core,
+            "",
+            places,
+            places,
+            counts,
+            noises,
+            tensors.place_of(data),
+            data,
+            False,
+            (),
         )
         return Handle(core, None, lambda: operations.store(data, [tensor]))
 

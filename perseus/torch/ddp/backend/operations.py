@@ -275,6 +275,7 @@ def start_reduce_scatter(
         tensors.place_of(source),
         (source, target),
         wait,
+        (),
     )
 
 

@@ -1,0 +1,77 @@
+"""What this process has done in its jobs so far."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import weakref
+from collections.abc import Mapping
+from typing import Any, Union
+
+from perseus import _core, settings
+from perseus.runtime import timeline
+
+Value = Union[bool, int, float, str, None]
+
+
+def _counter(meaning: str) -> Any:
+    return dataclasses.field(metadata={"meaning": meaning})
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """One rank's totals, over all jobs of its process. docs/monitoring.md defines them."""
+
+    steps: int = _counter("Steps of the optimizer.")
+    bytes_reduced: int = _counter("Bytes given to allreduces and reduce-scatters, uncompressed.")
+    bytes_sent: int = _counter("Bytes of tensors sent to other hosts, other than by NCCL.")
+    bytes_received: int = _counter("Bytes of tensors from other hosts, other than by NCCL.")
+    seconds_waited: float = _counter("Time blocked with nothing in transfer, for other ranks.")
+    seconds_exposed: float = _counter("Time blocked during transfers, which backward did not hide.")
+    seconds_communicating: float = _counter("Time with a transfer under way, hidden or not.")
+    resends: int = _counter("Pieces sent again in FP32, after they overflowed 16 bits.")
+    reconnects: int = _counter("TCP connections that broke and were resumed.")
+    settings: Mapping[str, Value] = dataclasses.field(default_factory=dict)  # by variable
+
+
+_in_force: dict[str, Value] = {}
+# The optimizers that have taken part in the latest step, and whether it was their first.
+_in_step: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+_known: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def stats() -> Stats:
+    """A snapshot of this rank's counters. It does not communicate, and any thread may call it."""
+    return Stats(**_core.read_meter(), settings=dict(_in_force))
+
+
+def _plain(value: Any) -> Value:
+    if isinstance(value, enum.Enum):
+        return value.name.lower()
+    return ",".join(value) if isinstance(value, tuple) else value
+
+
+def note_settings(chosen: settings.Settings) -> None:
+    """Of a job that starts. Blocks and casts exclude each other."""
+    global _in_force
+    moot = settings.OF_CASTS if chosen.uses_blocks else ("wire_bits",)
+    _in_force = {
+        settings.variable_of(field): _plain(getattr(chosen, field))
+        for field in settings.FIELDS
+        if field not in moot
+    }
+
+
+def note_choice(field: str, value: Value) -> None:
+    """Of tuning, or of `auto`."""
+    _in_force[settings.variable_of(field)] = value
+
+
+def note_step(optimizer: object) -> None:
+    """Optimizers that take turns, or that wrap each other, make one step together."""
+    is_first = optimizer not in _known
+    _known.add(optimizer)
+    if not _in_step or optimizer in _in_step or (is_first and not any(_in_step.values())):
+        _in_step.clear()
+        timeline.end_step(_core.note_step())
+    _in_step[optimizer] = is_first

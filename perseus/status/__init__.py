@@ -1,0 +1,1 @@
+"""`perseus status`: what the ranks of this user's running jobs are doing."""
