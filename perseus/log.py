@@ -63,6 +63,7 @@ def _say(line: str, level: int, threshold: int) -> None:
     if not _logger.hasHandlers() or _logger.disabled:
         print(f"{line}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
         return
-    caller = sys._getframe(2)
+    caller = sys._getframe(1)
+    caller = caller.f_back or caller  # the core calls from a thread with no frames
     place = caller.f_code.co_filename, caller.f_lineno
     _logger.handle(_logger.makeRecord(_logger.name, level, *place, line, (), None))

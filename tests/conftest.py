@@ -29,7 +29,7 @@ if _IS_GPU_CHECK:
 # What can differ with the versions of Python, torch and MPI: the API, the adapters and start-up.
 _FOR_THE_OLDEST = re.compile(
     r"test_(against_horovod|alias|host_keys|launcher_\w+|mpi_dialects|optimizer_interface|over_ssh|run_function|slurm)\.py"
-    r"|test_(compat|stored)\.py|test_drawn_loops\[[26]\]"
+    r"|test_(compat|stored|profiler|call_sites)\.py|test_drawn_loops\[[26]\]"
     r"|test_accumulation\.py|\[2 ranks|test_allreduce\.py.*\[(MPI|TCP), two"
     r"|test_(perseusrun|faults)\.py.*(MPI|mpi)"
     r"|test_its_own_scales\[DDP|test_weights_that_the_program_sets_stand"

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+import perseus
 import perseus.torch.horovod as hvd
 from perseus.errors import StartError
 from perseus.failure import FailureKind
@@ -86,6 +87,7 @@ def test_resets_and_an_outage_cost_nothing_but_time(network, start, tmp_path):
     (tmp_path / "over").touch()
     job.collect(EVERYONE, DEADLINE)
     job.run(check_sums, 2)
+    assert all(job.run(lambda: perseus.stats().reconnects)[1:])
     job.hang_up().succeed(DEADLINE)
 
 

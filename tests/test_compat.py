@@ -19,6 +19,7 @@ from perseus.torch.compat import (
     grad_scaler,
     loading,
     names,
+    profiler,
 )
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.optim import extensions, grad_scaling
@@ -51,6 +52,20 @@ def test_a_load_is_seen_once_for_the_whole_module():
     loading.observe(watcher.note)
     assert not model.load_state_dict(model.state_dict()).missing_keys
     assert watcher == [list(map(id, model.parameters()))]
+
+
+def test_the_profiler_tells_when_it_starts_and_a_range_ends_with_its_future(monkeypatch):
+    kind, events = torch.autograd.profiler.profile, []
+    for method in ("_start_trace", "__exit__"):
+        monkeypatch.setattr(kind, method, getattr(kind, method))  # put back afterwards
+    profiler.follow(lambda: events.append("start"), lambda: events.append("stop"))
+    with torch.profiler.profile() as found:
+        future = profiler.open_range("open")
+        with torch.profiler.record_function("inside"):
+            events.append("inside")
+        future.set_result(None)
+    ends = {each.name: each.time_range.end for each in found.events()}
+    assert events == ["start", "inside", "stop"] and ends["open"] >= ends["inside"]
 
 
 def test_only_an_outermost_backward_is_a_pass(weight):

@@ -46,12 +46,8 @@ auto key_of(const Request& r) { return std::tie(r.set, r.kind, r.is_group, r.nam
 thread_local int own_waiting_count = 0;
 thread_local bool is_helper = false;  // it has waited passively, so the program does not run on it
 
-// It reads only what never changes, since it runs with no lock.
 Meter::Wait::Subject describe(const Operation* operation) {
-  if (!operation) return {"the GPU's collectives", ""};
-  const Request& request = operation->request;
-  const std::string kind = request.kind == Kind::Join ? "" : " (" + name_of(request.kind) + ")";
-  return {operation->label() + kind, request.site.text()};
+  return operation ? operation->subject() : Meter::Wait::Subject{"the GPU's collectives", ""};
 }
 
 Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
@@ -64,27 +60,18 @@ Options with_alarm(Options options, std::shared_ptr<Alarm> alarm) {
 class Rank::Waiting {
  public:
   Waiting(Rank& rank, const Operation* subject, bool is_passive)
-      : rank_(rank),
-        subject_(subject),
-        is_passive_(is_passive),
-        metered_([subject] { return describe(subject); }, is_passive) {
+      : rank_(rank), metered_([subject] { return describe(subject); }, is_passive) {
     ++own_waiting_count;
     ++rank_.waiting_count_;
   }
   ~Waiting() {
     --own_waiting_count;
     --rank_.waiting_count_;
-    Timeline& timeline = rank_.engine_->timeline();
-    if (is_passive_ || !timeline.is_on()) return;
-    const auto [operation, call_site] = describe(subject_);
-    timeline.interval("program", "wait", metered_.since(),
-                      JsonObject().add("operation", operation).add("call_site", call_site));
+    rank_.engine_->timeline().end_wait(metered_);
   }
 
  private:
   Rank& rank_;
-  const Operation* const subject_;
-  const bool is_passive_;
   const Meter::Wait metered_;
 };
 

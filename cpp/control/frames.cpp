@@ -58,10 +58,11 @@ Failure parse_failure(std::string_view body) {
 
 Letter parse_letter(std::string_view body) {
   Reader in(body);
-  Letter letter{in.number<int32_t>(), in.number<int32_t>(), in.number<Letter::Topic>(),
-                in.number<bool>(), in.rest()};
-  if (letter.topic >= Letter::kTopicCount) throw BadFrame("a letter on an unknown topic");
-  return letter;
+  const auto from = in.number<int32_t>(), to = in.number<int32_t>();
+  const auto topic = in.number<Letter::Topic>();
+  const auto is_last = in.number<uint8_t>();
+  if (topic >= Letter::kTopicCount || is_last > 1) throw BadFrame("a malformed letter");
+  return {from, to, topic, is_last == 1, in.rest()};
 }
 
 }  // namespace

@@ -261,7 +261,14 @@ void Engine::order_after(const OperationPtr& operation, const std::vector<GpuPla
   operation->is_used_early |= !operation->is_finished();
   const std::vector<Mark> ends = operation->ends();
   lock.unlock();
-  for (const GpuPlace& place : places) gpu().make_wait(place, ends);
+  for (const GpuPlace& place : places) {
+    if (!ends.empty()) {
+      gpu().meter_wait(
+          place, [operation] { return operation->is_finished(); },
+          [operation] { return operation->subject(); });
+    }
+    gpu().make_wait(place, ends);
+  }
 }
 
 void Engine::confirm(const WaitOptions& options) {

@@ -13,10 +13,9 @@ namespace {
 constexpr Duration kUntilRung = std::chrono::hours(1);
 constexpr size_t kMostBytesForCaller = 16 << 10;
 
-bool is_programs_sum(const Operation& operation) {
-  const Request& request = operation.request;
+bool is_programs_sum(const Request& request) {
   const bool is_sum = request.kind == Kind::Allreduce || request.kind == Kind::ReduceScatter;
-  return is_sum && !request.is_vote && !operation.is_answer && request.resends.empty();
+  return is_sum && !request.is_vote && request.resends.empty();
 }
 
 }  // namespace
@@ -128,9 +127,9 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
   Lane& lane = sets_.lane(task.set, task.lane);
   lock.unlock();
   std::exception_ptr error;
-  const bool is_transfer = !task.operations.empty();
-  if (is_transfer) meter().begin_transfer();
   try {
+    std::optional<Meter::Transfer> transfer;
+    if (!task.operations.empty()) transfer.emplace();
     const auto started = Clock::now();
     const Exchanger::Traffic before = lane.traffic();
     error = task.run(lane, task.operations);
@@ -144,7 +143,6 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
     health_.fail_here(fault);
     error = health_.error();
   }
-  if (is_transfer) meter().end_transfer();
   lock.lock();
   return error;
 }
@@ -152,7 +150,7 @@ std::exception_ptr Executor::perform(Task& task, Lock& lock) {
 void Executor::conclude(const Operations& operations, std::exception_ptr error) {
   for (const OperationPtr& operation : operations) {
     --sets_.at(operation->request.set).running;
-    if (!error && is_programs_sum(*operation))
+    if (!error && is_programs_sum(operation->request))
       meter().bytes_reduced += bytes_of(operation->request);
     error ? operation->fail(error) : operation->finish(Operation::State::Done);
   }

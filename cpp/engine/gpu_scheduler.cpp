@@ -3,7 +3,6 @@
 #include "engine/execute.h"
 #include "engine/tracing.h"
 #include "support/hash.h"
-#include "support/meter.h"
 
 namespace perseus {
 namespace {
@@ -276,13 +275,11 @@ void GpuScheduler::launch(Launcher::Work work, const Operations& operations) {
   work.done = [this, operations](bool succeeded, const Launcher::Pieces& overflowed) {
     std::lock_guard lock(mutex_);
     --launched_;
-    meter().end_transfer();
     for (const OperationPtr& operation : operations) operation->overflowed = overflowed;
     executor_.conclude(operations, succeeded ? nullptr : health_.error());
   };
   if (gpu_.launcher().push(std::move(work))) {
     ++launched_;
-    meter().begin_transfer();
   } else {
     executor_.conclude(operations, health_.error());
   }

@@ -33,6 +33,11 @@ std::string Operation::label_of(Kind kind, const std::string& name, uint64_t unn
   return "unnamed operation " + std::to_string(unnamed_index);
 }
 
+Meter::Wait::Subject Operation::subject() const {
+  const std::string kind = request.kind == Kind::Join ? "" : " (" + name_of(request.kind) + ")";
+  return {label() + kind, request.site.text()};
+}
+
 void Operation::finish(State state) { state == State::Done ? note_part_finished() : settle(state); }
 
 void Operation::fail(std::exception_ptr error) {

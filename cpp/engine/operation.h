@@ -5,7 +5,7 @@
 
 #include "engine/request.h"
 #include "negotiation/ticket.h"
-#include "support/bell.h"
+#include "support/meter.h"
 
 namespace perseus {
 
@@ -33,6 +33,8 @@ class Operation {
   // "'loss'" or "unnamed operation 7"
   std::string label() const { return label_of(request.kind, request.name, unnamed_index); }
   static std::string label_of(Kind kind, const std::string& name, uint64_t unnamed_index);
+  // It reads only what never changes, and so needs no lock.
+  Meter::Wait::Subject subject() const;
 
   State state() const { return state_.load(); }
   bool is_finished() const { return state() != State::Pending; }

@@ -80,6 +80,19 @@ void Gpu::make_wait(const GpuPlace& place, const std::vector<Mark>& marks) {
   }
 }
 
+// Only the default stream counts. Others, such as FSDP's, exist to wait while that one computes.
+void Gpu::meter_wait(const GpuPlace& place, std::function<bool()> is_over,
+                     std::function<Meter::Wait::Subject()> describe) {
+  if (!std::count(place.streams.begin(), place.streams.end(), 0)) return;
+  const auto device = open(place.device);
+  if (!device) return;
+  const Device::Scope scope(*device);
+  if (device->is_capturing(nullptr)) return;
+  StreamWaits::Item item{device, device->mark(nullptr), std::move(is_over), std::move(describe)};
+  std::lock_guard lock(mutex_);
+  if (!closed_) launcher_->stream_waits().add(std::move(item));
+}
+
 bool Gpu::is_capturing(const GpuPlace& place) {
   const auto device = open(place.device);
   if (!device) return false;

@@ -17,6 +17,9 @@ class Gpu {
   std::vector<Mark> mark(const GpuPlace& place);
   std::vector<Mark> mark_all(const std::vector<GpuPlace>& places);
   void make_wait(const GpuPlace& place, const std::vector<Mark>& marks);
+  // Just before that, for a collective that the launcher has.
+  void meter_wait(const GpuPlace& place, std::function<bool()> is_over,
+                  std::function<Meter::Wait::Subject()> describe);
   bool is_capturing(const GpuPlace& place);
 
   // The first one that was used.

@@ -94,7 +94,9 @@ void Launcher::serve() {
   for (Napper napper;;) {
     health_.check();
     const bool launched = launch_next();
-    if (land_finished() || launched) {
+    const bool landed = land_finished();
+    stream_waits_.poll();
+    if (landed || launched) {
       napper = {};
       continue;
     }
@@ -141,7 +143,7 @@ void Launcher::launch(const Step& step) {
     lane.warm_up();
   }
   const Mark end = (*work.ends)[&lane] = device.mark(lane.stream());
-  flights_[&lane].push_back({step, work.circuit.launches++, end, Clock::now()});
+  flights_[&lane].push_back({step, work.circuit.launches++, end});
   if (work.unlaunched == 0 || --work.unlaunched > 0) return;
   std::vector<Mark> ends;
   for (const auto& [_, last] : *work.ends) ends.push_back(last);
@@ -171,10 +173,15 @@ bool Launcher::land_finished() {
     const auto entry = next++;
     std::deque<Flight>& flights = entry->second;
     {
-      const Step& oldest = flights.front().step;
+      Flight& first = flights.front();
+      const Step& oldest = first.step;
       const Device& device = oldest.work->circuit.setting.device;
       const Device::Scope scope(device);
-      const bool has_ended = device.has_passed(flights.front().end);
+      const bool has_ended = device.has_passed(first.end);
+      if (!first.transfer && (has_ended || device.has_passed(oldest.work->ready))) {
+        first.started_at = Clock::now();
+        first.transfer = std::make_unique<Meter::Transfer>();
+      }
       // After the query, because a collective also ends when it fails or is aborted.
       if (oldest.lane->communicators()) oldest.lane->communicators()->check();
       health_.check();
@@ -183,18 +190,14 @@ bool Launcher::land_finished() {
     const Flight flight = std::move(flights.front());
     flights.pop_front();
     if (timeline_.is_on()) trace(flight);
-    if (flights.empty()) {
-      flights_.erase(entry);
-    } else {
-      flights.front().started_at = Clock::now();
-    }
+    if (flights.empty()) flights_.erase(entry);
     land(flight);
     landed = true;
   }
   return landed;
 }
 
-// As the host sees it: from the launch, or the end of the piece before, to the poll that finds it.
+// As the host sees it: from the poll that finds it ready to the one that finds it over.
 void Launcher::trace(const Flight& flight) {
   const Accepted& work = *flight.step.work;
   if (work.activity.empty()) return;
@@ -259,6 +262,8 @@ void Launcher::give_up() {
   if (!abandoned.empty()) std::this_thread::sleep_for(kTimeToSpreadFailure);
   abort_communicators();
   for (const auto& [circuit, stream] : streams) circuit->setting.device.drain(stream);
+  flights_.clear();
+  stream_waits_.clear();
   for (const Work& work : abandoned) work.done(false, {});
   lock.lock();
   wound_up_ = true;

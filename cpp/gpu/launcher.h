@@ -8,7 +8,7 @@
 #include <unordered_map>
 
 #include "gpu/circuit.h"
-#include "monitor/timeline.h"
+#include "gpu/stream_waits.h"
 
 namespace perseus {
 
@@ -60,6 +60,8 @@ class Launcher {
   // Returns false after a failure.
   bool push(Work work);
 
+  StreamWaits& stream_waits() { return stream_waits_; }
+
   // For the Watchdog's thread.
   struct Status {
     uint64_t progress;  // rises with each piece that ends, and when work comes after a pause
@@ -96,7 +98,9 @@ class Launcher {
     Step step;
     uint64_t number;  // among the launches of its circuit
     Mark end;
-    Clock::time_point started_at;
+    // From when the caller's stream has its tensors ready, and the lane is free.
+    Clock::time_point started_at = {};
+    std::unique_ptr<Meter::Transfer> transfer = {};
   };
 
   void serve();
@@ -112,6 +116,7 @@ class Launcher {
   const Health& health_;
   Timeline& timeline_;
   const GpuHooks& hooks_;
+  StreamWaits stream_waits_{timeline_};
 
   // The launching thread's. No entry is empty, and the oldest flight comes first.
   std::map<const GpuLane*, std::deque<Flight>> flights_;

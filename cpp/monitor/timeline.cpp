@@ -177,6 +177,13 @@ void Timeline::interval(std::string track, std::string name, Clock::time_point s
   add({TraceEvent::kInterval, std::move(track), std::move(name), since, Clock::now(), args.text()});
 }
 
+void Timeline::end_wait(const Meter::Wait& wait) {
+  if (!is_on() || wait.is_passive()) return;
+  const auto [operation, call_site] = wait.subject();
+  interval("program", "wait", wait.since(),
+           JsonObject().add("operation", operation).add("call_site", call_site));
+}
+
 void Timeline::mark_cycle() {
   Lock lock(mutex_);
   if (!marks_cycles_) return;

@@ -10,6 +10,7 @@
 #include "monitor/host_clocks.h"
 #include "monitor/trace_file.h"
 #include "support/health.h"
+#include "support/meter.h"
 
 namespace perseus {
 
@@ -39,6 +40,7 @@ class Timeline {
   void span(std::string track, std::string name, Clock::time_point since, const JsonObject& args);
   void interval(std::string track, std::string name, Clock::time_point since,
                 const JsonObject& args = {});
+  void end_wait(const Meter::Wait& wait);
   void mark_cycle();
   // From the last one, or from the start.
   void end_step(uint64_t number);

@@ -46,6 +46,8 @@ class Meter {
     ~Wait();
 
     Clock::time_point since() const { return since_; }
+    bool is_passive() const { return is_passive_; }
+    Subject subject() const { return describe_(); }
 
    private:
     friend class Meter;
@@ -56,14 +58,23 @@ class Meter {
     Clock::time_point since_;
   };
 
+  // Data moves for as long as this lives.
+  class Transfer {
+   public:
+    Transfer() { meter_.count_transfers(1); }
+    Transfer(const Transfer&) = delete;
+    ~Transfer() { meter_.count_transfers(-1); }
+
+   private:
+    Meter& meter_ = per_process<Meter>();
+  };
+
   struct Waiting {
     Wait::Subject subject;
     Duration duration;
     bool is_passive;
   };
 
-  void begin_transfer() { count_transfers(1); }
-  void end_transfer() { count_transfers(-1); }
   // Returns its number, from 1.
   uint64_t note_step();
 

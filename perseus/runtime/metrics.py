@@ -12,6 +12,7 @@ from pathlib import Path
 
 from perseus import log
 from perseus.errors import SettingsError
+from perseus.runtime.paths import path_for
 from perseus.runtime.stats import Stats, stats
 from perseus.transport import resources
 
@@ -39,18 +40,10 @@ def render(snapshot: Stats, labels: Mapping[str, object]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def path_of(given: str, rank: int) -> Path:
-    """Each rank has its own, so that none waits for another or writes over it."""
-    if "{rank}" in given:
-        return Path(given.replace("{rank}", str(rank))).absolute()
-    path = Path(given).absolute()
-    return path.parent / f"{path.stem}.rank{rank}{path.suffix}" if rank else path
-
-
 class MetricsFile:
     def __init__(self, given: str, rank: int, host: str) -> None:
         """Raises SettingsError if the file cannot be written."""
-        self._path, self._labels = path_of(given, rank), {"rank": rank, "host": host}
+        self._path, self._labels = path_for(given, rank), {"rank": rank, "host": host}
         self._is_closing, self._has_failed = threading.Event(), False
         self._lock = threading.Lock()
         try:

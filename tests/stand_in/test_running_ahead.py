@@ -42,7 +42,8 @@ def cost_of_steps(job, step, path, hold_ms=30_000):
     """The stand-in's counts for each step, and what rank 0's timeline shows to be negotiated."""
     for _ in range(5):
         step()
-    job.timeline.start(str(path) if job.placement.rank == 0 else "/dev/null", False)
+    if job.placement.rank == 0:
+        job.timeline.start(path, False)
     with gpu.moving_no_data(job.engine), gpu.held(hold_ms), gpu.counting(*COUNTERS) as risen:
         for _ in range(STEPS):
             step()

@@ -24,7 +24,12 @@ std::string damaged(Dice& dice, std::string bytes) {
 }
 
 Frame random_frame(Dice& dice) {
-  Frame frame{dice.pick({Frame::kHeartbeat, Frame::kReady, Frame::kDecided, Frame::kFailure})};
+  Frame frame{dice.pick(
+      {Frame::kHeartbeat, Frame::kReady, Frame::kDecided, Frame::kFailure, Frame::kLetter})};
+  if (frame.type == Frame::kLetter) {
+    frame.letter = {0, 1, static_cast<Letter::Topic>(dice.below(Letter::kTopicCount)),
+                    dice.one_in(2), random_bytes(dice, dice.below(40))};
+  }
   if (frame.type == Frame::kFailure) {
     frame.failure = {static_cast<Failure::Kind>(dice.below(Failure::kKindCount)),
                      static_cast<int>(dice.below(9)) - 1, random_bytes(dice, dice.below(9)),

@@ -71,6 +71,12 @@ Options Job::options_of(int rank) const {
   Options options{plan_.lanes,   plan_.two_level, plan_.fusion_bytes,
                   plan_.timeout, cores,           plan_.gpu};
   if (plan_.least_buffers) options.piece_bytes = 1;
+  if (!plan_.status_socket.empty()) {
+    options.status_socket = plan_.status_socket + std::to_string(rank);
+    options.stacks = [] {
+      return std::vector<Stack>{{{std::string(Plan::kFrameBytes, 'f')}, true, true}};
+    };
+  }
   return options;
 }
 

@@ -25,6 +25,10 @@ struct Plan {
   GpuOptions gpu = {};
   int doomed = -1;         // a rank that the test may cut off, and that leads no host
   size_t tcp_sockets = 0;  // unless 0, hosts are linked by real streams, with this limit on sockets
+
+  // Unless empty, each rank listens under this and its number, and has a stack of one long frame.
+  static constexpr size_t kFrameBytes = 3 * Frame::kLargestLetter;
+  std::string status_socket = {};
 };
 
 // A process set, or the whole job.

@@ -7,6 +7,7 @@ import functools
 from perseus import _core
 from perseus.runtime import job as jobs
 from perseus.runtime import timeline
+from perseus.runtime.paths import path_for
 from perseus.torch.compat import autograd
 from perseus.torch.ops import objects
 
@@ -34,7 +35,7 @@ def _widest_job() -> jobs.Job:
             "a timeline needs a job: call this after hvd.init(), after "
             'init_process_group("perseus"), or after making a DDP model'
         )
-    return max(running, key=lambda job: job.placement.size)
+    return max(reversed(running), key=lambda job: job.placement.size)
 
 
 def _agree(job: jobs.Job, name: str, error: Exception | None = None) -> None:
@@ -43,17 +44,24 @@ def _agree(job: jobs.Job, name: str, error: Exception | None = None) -> None:
         raise error
 
 
+def _stop_all() -> None:
+    """A wider job may have started since the timeline did."""
+    for job in jobs.running():
+        job.timeline.stop()
+
+
 def start_timeline(path: timeline.AnyPath, mark_cycles: bool = False) -> None:
     """All ranks call this. Rank 0 writes their events to `path`, in place of any earlier one."""
     job, error = _widest_job(), None
     is_first = job.placement.rank == 0
     try:
         if is_first:
+            path = path_for(path, job.rendezvous.shown(0))  # each subgroup may have its own job
             timeline.require_writable(path)
     except (OSError, TypeError, ValueError) as caught:
         error = caught
     _agree(job, "perseus.start_timeline", error)
-    job.timeline.stop()
+    _stop_all()
     try:
         if is_first:
             job.timeline.start(path, bool(mark_cycles), has_all_ranks=True)
@@ -66,6 +74,5 @@ def start_timeline(path: timeline.AnyPath, mark_cycles: bool = False) -> None:
 
 def stop_timeline() -> None:
     """All ranks call this. The file is complete when it returns, as it is when the job ends."""
-    job = _widest_job()
-    job.comms.world.channel.barrier("perseus.stop_timeline")
-    job.timeline.stop()
+    _widest_job().comms.world.channel.barrier("perseus.stop_timeline")
+    _stop_all()
