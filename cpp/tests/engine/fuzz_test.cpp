@@ -84,7 +84,7 @@ TEST(Fuzz, AnOversizedMessageIsRefusedAtItsHeader) {
 TEST(Fuzz, ADamagedSnapshotIsReadWithinItsBytesOrRefused) {
   Snapshot snapshot{true, 2.5, {0, 3}, {}, "history", {{3, {0, 2}}}};
   snapshot.pending.push_back(
-      {7, 8, 3, 0, "a", "'a'", "barrier", "", true, true, false, false, true, false});
+      {7, 8, 3, 0, "a", "'a'", "barrier", "a.py:1", "", true, true, false, false, true, false});
   for (int seed = 0; seed < seed_count() * kInputsPerSeed; ++seed) {
     Dice dice(seed);
     const std::string bytes = damaged(dice, snapshot.serialize());
