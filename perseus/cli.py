@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from perseus import __version__
 from perseus.alias import imports, switch
-from perseus.check import report
+from perseus.check import in_job, report
 
 
 def _seconds(text: str) -> float:
@@ -28,7 +28,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-v", "--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    check = commands.add_parser("check", help="describe this installation, and test it on 2 ranks")
+    check = commands.add_parser(
+        "check", help="test this installation or, under a launcher, a job's hosts and their links"
+    )
+    check.add_argument("--local", action="store_true", help="ignore the launcher's variables")
     check.add_argument(
         "--timeout",
         type=_seconds,
@@ -59,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     try:
         if parsed.command == "check":
+            if not parsed.local and (launch := in_job.launch()):
+                return 0 if in_job.run(launch.rank, parsed.timeout) else 1
             return 0 if report.run(parsed.timeout) else 1
         print(_alias(parsed))
     except switch.AliasError as error:

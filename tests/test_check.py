@@ -139,7 +139,13 @@ def test_a_gpu_with_an_old_driver_or_no_nccl(monkeypatch):
 
 def test_a_wrong_result_fails_a_rank(monkeypatch):
     monkeypatch.setattr(rank.hvd, "rank", lambda: 0)
+    monkeypatch.setattr(rank.hvd, "size", lambda: 2)
     for name in ("allreduce", "allgather", "broadcast"):
         monkeypatch.setattr(rank.hvd, name, lambda tensor, *_, **__: tensor)
     with pytest.raises(SystemExit, match=r"allreduce \(Sum\) of 5 elements on cpu is wrong"):
         rank.require_right_results("cpu")
+
+
+def test_local_ignores_a_launcher(check):
+    code, output = check("--local", RANK="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    assert code == 0 and "perseusrun     passed" in output

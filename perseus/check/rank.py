@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 import sys
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -12,6 +13,7 @@ from perseus.check.self_test import SIZE, success_of
 
 # Small and large tensors take different paths through the core.
 _LENGTHS = (5, 1_000_003)
+_LAST_BIT = 2**-22  # a mean may be off by that. The sums of 1,024 ranks still have to be exact
 
 
 def _input_of(rank: int, length: int) -> torch.Tensor:
@@ -19,21 +21,26 @@ def _input_of(rank: int, length: int) -> torch.Tensor:
     return (torch.arange(length) * (rank + 2) % 251 + rank).float()
 
 
-def require_right_results(device: str) -> None:
-    rank = hvd.rank()
-    for length in _LENGTHS:
-        inputs = [_input_of(each, length) for each in range(SIZE)]
+def wrong_results(device: str, lengths: Sequence[int]) -> Iterator[str]:
+    rank, size = hvd.rank(), hvd.size()
+    for length in lengths:
+        inputs = [_input_of(each, length) for each in range(size)]
         own, total = inputs[rank].to(device), torch.stack(inputs).sum(0)
         ragged = torch.cat([values[each:] for each, values in enumerate(inputs)])
         results = {
             "allreduce (Sum)": (hvd.allreduce(own, op=hvd.Sum), total),
-            "allreduce (Average)": (hvd.allreduce(own), total / SIZE),
+            "allreduce (Average)": (hvd.allreduce(own), total / size),
             "allgather": (hvd.allgather(own[rank:], stack=False), ragged),
-            "broadcast": (hvd.broadcast(own, SIZE - 1), inputs[-1]),
+            "broadcast": (hvd.broadcast(own, size - 1), inputs[-1]),
         }
         for operation, (result, expected) in results.items():
-            if not torch.equal(result.cpu(), expected):
-                sys.exit(f"rank {rank}: {operation} of {length} elements on {device} is wrong")
+            if result.shape != expected.shape or not result.cpu().allclose(expected, _LAST_BIT, 0):
+                yield f"{operation} of {length} elements on {device} is wrong"
+
+
+def require_right_results(device: str) -> None:
+    for complaint in wrong_results(device, _LENGTHS):
+        sys.exit(f"rank {hvd.rank()}: {complaint}")
 
 
 def main(gpus: int, seconds: int) -> None:

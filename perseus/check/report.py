@@ -12,21 +12,34 @@ import perseus
 from perseus.alias import switch
 from perseus.check import mpi, self_test, variables
 from perseus.check.finding import Finding, problem
+from perseus.quoting import printable
 
 
-class _Report:
-    def __init__(self) -> None:
-        self.problems: list[str] = []
+class Report:
+    def __init__(self, is_printed: bool = True) -> None:
+        self._is_printed = is_printed
+        self._problems: dict[str, None] = {}
+
+    def _print(self, text: str) -> None:
+        if self._is_printed:
+            encoding = sys.stdout.encoding or "utf-8"
+            print(text.encode(encoding, "replace").decode(encoding), flush=True)
 
     def section(self, title: str, findings: Iterable[Finding], width: int = 13) -> None:
-        print(title, flush=True)
+        self._print(title)
         for finding in findings:
             if finding.is_problem:
-                self.problems.append(finding.subject)
+                self._problems[finding.subject] = None
             mark = "PROBLEM: " if finding.is_problem else ""
-            text = finding.text.replace("\n", "\n      ")
-            print(f"  {finding.subject:{width}}  {mark}{text}", flush=True)
-        print()
+            text = "\n      ".join(map(printable, finding.text.expandtabs().split("\n")))
+            self._print(f"  {printable(finding.subject):{width}}  {mark}{text}")
+        self._print("")
+
+    def conclude(self) -> bool:
+        """Returns whether all is well."""
+        problems = printable(", ".join(self._problems))
+        self._print(f"Problems: {problems}" if problems else "All is well.")
+        return not problems
 
 
 def _self_tests(mpirun: str | None, gpus: int, seconds: float) -> Iterator[Finding]:
@@ -39,7 +52,7 @@ def _self_tests(mpirun: str | None, gpus: int, seconds: float) -> Iterator[Findi
 
 def run(seconds: float) -> bool:
     """Returns whether all is well."""
-    report, obstacle = _Report(), ""
+    report, obstacle = Report(), ""
     versions = [
         Finding("Perseus", f"{perseus.__version__} in {Path(perseus.__file__).parent}"),
         Finding("Python", f"{platform.python_version()} at {sys.executable}"),
@@ -69,5 +82,4 @@ def run(seconds: float) -> bool:
         report.section("Self-test", [Finding("all", f"not run: {obstacle}")])
     else:
         report.section("Self-test", _self_tests(found.usable_mpirun, gpus, seconds))
-    print(f"Problems: {', '.join(report.problems)}" if report.problems else "All is well.")
-    return not report.problems
+    return report.conclude()

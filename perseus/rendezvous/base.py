@@ -48,6 +48,8 @@ class Rendezvous(abc.ABC):
     # In a job of a process group, its ranks' numbers in the whole program.
     shown_ranks: Sequence[int] = ()
     start_seconds = START_TIMEOUT_SECONDS
+    step_seconds = _STEP_TIMEOUT_SECONDS
+    unshared_error = ""  # that this rank has met in a step, until the others have heard it
     entrance = "init()"  # what a program calls to come here
     is_elastic = False  # some ranks may have been in earlier jobs, and others not
     size_unknown_to_mpi = 1  # what a program that also uses mpi4py would expect of its world
@@ -58,7 +60,7 @@ class Rendezvous(abc.ABC):
 
     @property
     def patience(self) -> float:
-        return self.start_seconds if self.rounds == 1 else _STEP_TIMEOUT_SECONDS
+        return self.start_seconds if self.rounds == 1 else self.step_seconds
 
     def gave_up_on(self, ranks: Sequence[int]) -> StartError:
         what = "did not call" if self.rounds == 1 else "stopped answering inside"
@@ -102,8 +104,9 @@ class Rendezvous(abc.ABC):
         except Exception as error:
             if self._has_failed:  # in a step inside this one, so all ranks have heard of it
                 raise
+            self.unshared_error = resources.explain(error)
             report = {
-                "error": resources.explain(error),
+                "error": self.unshared_error,
                 "host": self.host_label,
                 "is_setting": isinstance(error, SettingsError),
                 "is_consequence": _is_consequence(error),
@@ -122,7 +125,7 @@ class Rendezvous(abc.ABC):
         failed = [(rank, each) for rank, each in enumerate(reports) if "error" in each]
         rank, first = min(failed, key=lambda pair: pair[1]["is_consequence"])
         error = failure_of(self.shown(rank), first["host"], first["error"])
-        self._has_failed = True
+        self._has_failed, self.unshared_error = True, ""
         return SettingsError(str(error)) if first["is_setting"] else error
 
 

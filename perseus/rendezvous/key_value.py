@@ -37,10 +37,12 @@ class KeyValueRendezvous(Rendezvous):
         scope = self._scope(f"round/{self.rounds}")
         try:
             scope.append(str(self.rank), message)
-            missing = self._await_all(scope, SECONDS_BEFORE_A_NOTICE)
-            if missing and self.rank == min(map(int, scope.entries)):
-                self.say_who_is_awaited(missing)
-            if missing := self._await_all(scope, self.patience - SECONDS_BEFORE_A_NOTICE):
+            missing = self._await_all(scope, min(self.patience, SECONDS_BEFORE_A_NOTICE))
+            if missing and self.patience > SECONDS_BEFORE_A_NOTICE:
+                if self.rank == min(map(int, scope.entries)):
+                    self.say_who_is_awaited(missing)
+                missing = self._await_all(scope, self.patience - SECONDS_BEFORE_A_NOTICE)
+            if missing:
                 raise self.gave_up_on(missing)
         except TimeoutError as error:
             raise StartError(str(error)) from None

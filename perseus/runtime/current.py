@@ -17,15 +17,20 @@ _lock = threading.RLock()
 
 
 def init(among: Any = None) -> None:
-    global _job
     with _lock:
         if _job is None:
             worker = elastic.worker()
             if worker and among is not None:
                 raise ValueError("an elastic job chooses its own ranks, so init() takes no comm")
-            _job = worker.start_job() if worker else startup.start(strategy.environment(), among)
-            # Registered last, so that it runs before whatever finalises MPI.
-            atexit.register(shutdown)
+            adopt(worker.start_job() if worker else startup.start(strategy.environment(), among))
+
+
+def adopt(job: Job) -> None:
+    """Makes a job that has just started this process's."""
+    global _job
+    _job = job
+    # Registered last, so that it runs before whatever finalises MPI.
+    atexit.register(shutdown)
 
 
 def shutdown() -> None:

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -67,9 +68,11 @@ class Host:
         return len(_ip(f"netns exec {self.namespace} ss -KtnH {leaving}").splitlines())
 
     @contextlib.contextmanager
-    def slowed(self, rate="8mbit", burst="32kb", queue="50ms"):
+    def slowed(self, rate="8mbit", burst="32kb", queue="50ms", only_sending=False):
         """Each way. At the usual 1 MB/s, a transfer is nearly always half done."""
         ends = {self.namespace: "eth0", self._switch: f"{self.name}-eth0"}
+        if only_sending:
+            del ends[self._switch]
         for namespace, device in ends.items():
             shape = f"tbf rate {rate} burst {burst} latency {queue}"
             _ip(f"netns exec {namespace} tc qdisc add dev {device} root {shape}")
@@ -78,6 +81,25 @@ class Host:
         finally:
             for namespace, device in ends.items():
                 _ip(f"netns exec {namespace} tc qdisc delete dev {device} root")
+
+    @contextlib.contextmanager
+    def delayed(self, milliseconds):
+        """Each way: the benchmarks' delay line is put between eth0 and the switch."""
+        program = Path(__file__).parents[2] / "benchmarks/delay_line.py"
+        command = ["ip", "netns", "exec", self._switch, sys.executable, program, str(milliseconds)]
+        link, port = f"-n {self._switch} link", f"{self.name}-eth0"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([*command, "near", "far"], **pipes) as line:
+            if not line.stdout.readline():
+                pytest.skip("a delay line needs /dev/net/tun")
+            _ip(f"{link} add name detour up type bridge")
+            try:
+                for end, bridge in {port: "detour", "near": "detour", "far": "bridge-eth0"}.items():
+                    _ip(f"{link} set dev {end} master {bridge} up")
+                yield
+            finally:
+                _ip(f"{link} set dev {port} master bridge-eth0")
+                _ip(f"{link} delete detour")
 
     def bytes_sent_by(self, action, /, *args):
         """The bytes that leave each interface during the action, less those that TCP repeats.
