@@ -95,6 +95,19 @@ def test_a_load_that_comes_late_and_stays_is_no_slow_link(metric):
     assert slow_links.suspects(metric, result.figures) and not result.slow
 
 
+def test_links_that_are_faster_alone_make_no_new_suspects():
+    def slowdown(link, at_once):
+        return 1 if len(at_once) == 1 else 10 if link[0] == 0 else 3
+
+    result = survey.run(Metric.BANDWIDTH, 8, Network(0, slowdown))
+    assert not result.slow and not result.untried
+
+
+def test_one_bad_moment_of_the_usual_link_clears_no_suspect():
+    network = Network(0, lambda link, _: 20 if link == (0, 1) or network.calls == 4 else 1)
+    assert named(survey.run(Metric.BANDWIDTH, 2, network)) == [(None, (0, 1))]
+
+
 def test_a_round_trip_must_be_longer_by_a_margin_too():
     assert not Metric.ROUND_TRIP.is_slow(400e-6, 20e-6)
     assert not Metric.ROUND_TRIP.is_slow(50e-3, 40e-3)

@@ -65,7 +65,7 @@ class _Check:
         except (HorovodInternalError, SettingsError) as error:
             self._watchdog.begin("ending the job")
             if self._rank == 0 or not self._has_rank_0_heard(error):
-                self._complain(str(error))
+                self._complain(error)
             watchdog.linger()
             with contextlib.suppress(HorovodInternalError):
                 self._end_job()
@@ -77,7 +77,7 @@ class _Check:
         from perseus.rendezvous import launchers
 
         if settings.WORKER_VARIABLE in os.environ:
-            raise StartError("the check needs fixed hosts: leave out perseusrun's elastic flags")
+            raise SettingsError("the check needs fixed hosts: leave out perseusrun's elastic flags")
         self._watchdog.begin("meeting the other ranks")
         given = detection.launchers_variables(os.environ)
         self._rendezvous = rendezvous = launchers.meet(given, detection.detect(given))
@@ -114,11 +114,12 @@ class _Check:
             return isinstance(error, SettingsError) and self._has_met
         return failure.kind is FailureKind.FAILED or failure.rank not in (0, None)
 
-    def _complain(self, text: str) -> None:
+    def _complain(self, cause: Exception | str) -> None:
+        text = str(cause)
         # An error of this rank's own says more than that the others have not come to hear it.
         if self._rendezvous and self._rendezvous.unshared_error:
             text = self._rendezvous.unshared_error
-        if not self._has_met:
+        if not (self._has_met or isinstance(cause, SettingsError)):
             text += ". To check this host alone, add --local"
         if self._rank == 0:
             self._report.section("Failure", [problem("job", text)])

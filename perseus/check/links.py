@@ -35,7 +35,8 @@ def _place(metric: Metric, suspect: Suspect, names: Sequence[str]) -> str:
 def _of_metric(metric: Metric, result: survey.Survey, names: Sequence[str]) -> Iterator[Finding]:
     usual, figures = in_units(metric, result.usual), result.figures
     least, most = (in_units(metric, pick(figures.values())) for pick in (min, max))
-    yield Finding(metric.value, f"usually {usual}, and from {least} to {most}")
+    spread = "" if least == most else f", and from {least} to {most}"
+    yield Finding(metric.value, f"usually {usual}{spread}")
     for suspect in result.slow:
         figure = in_units(metric, figures[suspect.links[0]])
         subject = "slow link"

@@ -10,7 +10,7 @@ from perseus.check.slow_links import Figures, Link, Metric, Suspect
 
 MOST_ROUNDS = 15
 MOST_TRIALS = 12
-_REPEATS = 3
+_VOTES_NEEDED = 2
 
 # Measures links that share no host, all at once.
 Measure = Callable[[Metric, Sequence[Link]], Figures]
@@ -46,14 +46,22 @@ def run(metric: Metric, hosts: int, measure: Measure) -> Survey:
         if metric is Metric.BANDWIDTH:
             figures.update(measure(metric, [(other, one) for one, other in pairs]))
 
+    reference = slow_links.usual_link(metric, figures)
+    # A link may be faster alone than any in the rounds, so such figures do not change the usual.
+    usual, best = figures[reference], dict(figures)
+
+    def alone(link: Link) -> float:
+        return measure(metric, [link])[link]
+
     def stays_slow(link: Link) -> bool:
         """In turns with a usual link, so that what slows all links for a while slows both."""
-        reference = slow_links.usual_link(metric, figures)
-        for _ in range(_REPEATS):
-            figures[link] = metric.best([figures[link], measure(metric, [link])[link]])
-            if not metric.is_slow(figures[link], measure(metric, [reference])[reference]):
+        votes: list[bool] = []
+        while max(votes.count(True), votes.count(False)) < _VOTES_NEEDED:
+            best[link] = metric.best([best[link], alone(link)])
+            if not metric.is_slow(best[link], usual):
                 return False
-        return True
+            votes.append(metric.is_slow(best[link], alone(reference)))
+        return votes[-1]
 
     # A host is tried by its least slow link. If that is cleared, its others are lone suspects.
     trials: dict[Link, bool] = {}
@@ -62,7 +70,6 @@ def run(metric: Metric, hosts: int, measure: Measure) -> Survey:
         suspects = slow_links.suspects(metric, figures, cleared)
         untried = [each for each in suspects if each.links[0] not in trials]
         if not untried or len(trials) == MOST_TRIALS:
-            usual = figures[slow_links.usual_link(metric, figures)]
-            return Survey(figures, usual, [x for x in suspects if x.links[0] in trials], untried)
+            return Survey(best, usual, [x for x in suspects if x.links[0] in trials], untried)
         link = untried[0].links[0]
         trials[link] = stays_slow(link)
