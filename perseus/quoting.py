@@ -15,6 +15,11 @@ def shorten(text: str, longest: int = _LONGEST) -> str:
     return text if len(text) <= longest else f"{text[:half]}...{text[-half:]}"
 
 
+def printable(text: str) -> str:
+    """With nothing that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
 class _Repr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
         """Python refuses to print a very long one."""
@@ -32,8 +37,3 @@ def first_few(names: Collection[str]) -> str:
     more = len(names) - _MOST_NAMES
     shown = ", ".join(shorten(name, 64) for name in list(names)[:_MOST_NAMES])
     return f"{shown} and {more} more" if more > 0 else shown
-
-
-def printable(text: str) -> str:
-    """For a terminal, which would obey control characters."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
