@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import perseus.torch.horovod as hvd
-from support import warm
+from support import stuck, warm
 from support.jobs import MPI_HOSTS
 from support.pool import Pool
 from support.processes import Processes
@@ -36,6 +36,21 @@ def test_ranks_that_wait_for_their_neighbours_while_their_peers_wait_for_them(po
 
     with congested_job(pools, f"HOROVOD_MPI_THREADS_DISABLE={takes_turns}") as job:
         assert job.collect(job.start(range(5), reduce), DEADLINE) == [[[15]] * 12] * 5
+
+
+@pytest.mark.parametrize("takes_turns", [0, 1])
+def test_a_rank_whose_part_is_done_does_not_leave_bytes_in_mpis_queue(pools, tmp_path, takes_turns):
+    """MPI reports a short send as done once it has copied it."""
+
+    def work():
+        for size in (1, 3000, 15_000, 20_011):
+            assert hvd.broadcast(torch.full([size], hvd.rank() + 1.0), 0).sum() == size
+            (tmp_path / f"{size} on {hvd.rank()}").touch()
+            for rank in range(5):
+                stuck.asleep(tmp_path / f"{size} on {rank}")
+
+    with congested_job(pools, f"HOROVOD_MPI_THREADS_DISABLE={takes_turns}") as job:
+        job.collect(job.start(range(5), work), DEADLINE)
 
 
 def test_shutdown_ends_the_thread_that_calls_mpi(pools):

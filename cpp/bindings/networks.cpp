@@ -91,8 +91,9 @@ std::shared_ptr<Network> over_tcp(TcpWiring wiring) {
 }
 
 std::shared_ptr<Network> over_mpi(const std::string& user, MpiNetwork::Communicators communicators,
-                                  MpiLibrary::Handle byte_type, int rank) {
-  return std::make_shared<MpiNetwork>(MpiLibrary(user), communicators, byte_type, rank);
+                                  MpiLibrary::Handle byte_type, int rank, bool has_threads) {
+  return std::make_shared<MpiNetwork>(MpiLibrary(user), communicators, byte_type, rank,
+                                      has_threads);
 }
 
 }  // namespace

@@ -12,6 +12,7 @@ namespace perseus {
 namespace {
 
 constexpr Duration kBetweenProbes = std::chrono::milliseconds(5);
+constexpr Duration kLongestBetweenProbes = std::chrono::milliseconds(100);
 // A thread that sleeps gets a busy core back at once, and one that yields does not.
 constexpr Duration kSpinBeforeNaps = std::chrono::microseconds(30);
 constexpr Duration kShortestNap = std::chrono::microseconds(20);
@@ -45,9 +46,11 @@ class MpiNetwork::MpiTransport final : public Transport {
         return call(at, static_cast<int>(bytes), n.byte_type_, peer, tag_, communicator_,
                     &request.handle);
       };
-      request.error = is_send ? begin(n.mpi_.isend) : begin(n.mpi_.irecv);
+      request.error =
+          is_send ? begin(n.has_threads_ ? n.mpi_.isend : n.mpi_.issend) : begin(n.mpi_.irecv);
       ++network_.under_way_;
     }
+    network_.pause_ = kBetweenProbes;
     if (std::exchange(network_.is_asleep_, false)) network_.changed_.notify_one();
   }
 
@@ -100,11 +103,13 @@ class MpiNetwork::MpiTransport final : public Transport {
 };
 
 MpiNetwork::MpiNetwork(MpiLibrary mpi, Communicators communicators, MpiLibrary::Handle byte_type,
-                       int rank)
+                       int rank, bool has_threads)
     : mpi_(mpi),
       communicators_(communicators),
       byte_type_(byte_type),
       rank_(rank),
+      has_threads_(has_threads),
+      pause_(kLongestBetweenProbes),
       thread_(start_thread("perseus-mpi", [this] { run(); })) {}
 
 void MpiNetwork::abort() {
@@ -125,13 +130,24 @@ std::unique_ptr<Transport> MpiNetwork::open(int tag, size_t capacity) {
 // MPI moves bytes only while it is called, and a lane may be waiting inside its host. The probe is
 // for a message from this rank, which never comes: finding one would make no progress.
 void MpiNetwork::run() {
+  const auto is_called = [this] { return is_over_ || !is_asleep_; };
   for (std::unique_lock lock(mutex_); !is_over_;) {
     is_asleep_ = under_way_ == 0;
-    changed_.wait(lock, [this] { return is_over_ || !is_asleep_; });
-    changed_.wait_for(lock, kBetweenProbes, [this] { return is_over_; });
+    if (!is_asleep_) {
+      changed_.wait_for(lock, kBetweenProbes, [this] { return is_over_; });
+    } else if (!has_threads_) {
+      changed_.wait(lock, is_called);
+      continue;
+    } else if (changed_.wait_for(lock, pause_, is_called)) {
+      continue;
+    } else {
+      pause_ = std::min(pause_ * 5 / 4, kLongestBetweenProbes);
+    }
     int ignored;
     MpiLibrary::Status none;
-    if (under_way_ > 0 && !is_over_) mpi_.iprobe(rank_, 0, communicators_[0], &ignored, &none);
+    if (!is_over_ && (has_threads_ || under_way_ > 0)) {
+      mpi_.iprobe(rank_, 0, communicators_[0], &ignored, &none);
+    }
   }
 }
 

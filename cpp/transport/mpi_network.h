@@ -10,14 +10,18 @@
 
 namespace perseus {
 
-// Transports over MPI. One thread at a time calls it. None does while no transfer is under way, or
-// after a failure, so the program may then use or finalize it.
+// Transports over MPI. One thread at a time calls it, and none after a failure or close().
+//
+// MPI may report a send as done while its bytes are still in a queue that only a further call
+// empties. So if it `has_threads`, it is called now and then even when nothing is under way.
+// Otherwise the program may be calling it then, and sends are synchronous instead.
 class MpiNetwork final : public Network {
  public:
   // Of the job's ranks. One need not have tags above 32767, so it takes two.
   using Communicators = std::array<MpiLibrary::Handle, kTags / 32768>;
 
-  MpiNetwork(MpiLibrary mpi, Communicators communicators, MpiLibrary::Handle byte_type, int rank);
+  MpiNetwork(MpiLibrary mpi, Communicators communicators, MpiLibrary::Handle byte_type, int rank,
+             bool has_threads);
   ~MpiNetwork() override { close(); }
 
   std::unique_ptr<Transport> open(int tag, size_t capacity) override;
@@ -33,10 +37,12 @@ class MpiNetwork final : public Network {
   const Communicators communicators_;
   const MpiLibrary::Handle byte_type_;
   const int rank_;
+  const bool has_threads_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
   size_t under_way_ = 0;
+  Duration pause_;  // between calls while nothing is under way; it grows
   bool is_asleep_ = false;
   bool is_over_ = false;
   std::thread thread_;

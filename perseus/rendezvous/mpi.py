@@ -73,6 +73,7 @@ def _poll(request: MPI.Request) -> None:
 class MpiRendezvous(Rendezvous):
     is_mpi = True
     _for_tensors: Sequence[MPI.Comm] = ()
+    _closer: int | None = None
 
     def __init__(self, among: Any) -> None:
         """`among` is a communicator, ranks of the world, or None for all of them."""
@@ -125,7 +126,14 @@ class MpiRendezvous(Rendezvous):
         for each in self._for_tensors:
             each.Set_errhandler(MPI.ERRORS_RETURN)
         handles = list(map(_handle_of, self._for_tensors))
-        return _core.mpi_network(MPI.__file__, handles, _handle_of(MPI.BYTE), self.rank)
+        has_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+        network = _core.mpi_network(
+            MPI.__file__, handles, _handle_of(MPI.BYTE), self.rank, has_threads
+        )
+        # The program may finalize MPI itself. That begins by deleting these attributes.
+        self._closer = MPI.Comm.Create_keyval(delete_fn=lambda *_: network.close())
+        MPI.COMM_SELF.Set_attr(self._closer, True)
+        return network
 
     def address_store(self, name: str) -> dist.Store:
         """All ranks set their addresses at the same points, so setting one is an allgather."""
@@ -147,3 +155,6 @@ class MpiRendezvous(Rendezvous):
         elif not MPI.Is_finalized():
             for each in (self._communicator, *self._for_tensors):
                 each.Free()
+            if self._closer is not None:
+                MPI.COMM_SELF.Delete_attr(self._closer)
+                MPI.Comm.Free_keyval(self._closer)

@@ -77,13 +77,13 @@ print("restarts", os.environ["TORCHELASTIC_RESTART_COUNT"], "total", total)
     assert "restarts 0 total 2.0" in output and "restarts 1 total 2.0" in output
 
 
-def test_a_line_says_where_rank_0_is_awaited(monkeypatch, capsys):
+def test_a_line_says_where_rank_0_is_awaited(monkeypatch, caplog):
     monkeypatch.setattr(torch_store, "SECONDS_BEFORE_A_NOTICE", 0.05)
     monkeypatch.setattr(torch_store, "START_TIMEOUT_SECONDS", 0.5)
     with between_hosts.hold_port() as held, pytest.raises(StartError, match="cannot use the store"):
         port = held.getsockname()[1]
         torch_store.through_master({}, "127.0.0.1", port, 1, 2, None)
-    assert capsys.readouterr().err.count(f"waiting for the store at 127.0.0.1:{port}") == 1
+    assert caplog.text.count(f"waiting for the store at 127.0.0.1:{port}") == 1
 
 
 @contextlib.contextmanager

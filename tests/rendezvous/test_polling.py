@@ -56,10 +56,10 @@ def test_a_node_restarts_while_the_other_waits(start, failed, restarted):
 
 
 @pytest.mark.parametrize("absent", [0, 1, 3])
-def test_all_name_the_rank_that_does_not_come(start, monkeypatch, capsys, absent):
+def test_all_name_the_rank_that_does_not_come(start, monkeypatch, caplog, absent):
     assert_one_job([start(rank) for rank in range(4)])
     monkeypatch.setattr(polling, "SECONDS_BEFORE_A_NOTICE", 0.2)
     for each in [start(rank, 0.3) for rank in range(4) if rank != absent]:
         with pytest.raises(StartError, match=rf"^rank {absent} did not call init\(\)"):
             each.outcome.result()
-    assert capsys.readouterr().err == f"perseus: init() is waiting for rank {absent}\n"
+    assert caplog.messages == [f"perseus: init() is waiting for rank {absent}"]

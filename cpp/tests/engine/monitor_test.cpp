@@ -53,7 +53,7 @@ TEST(Status, AllRanksAnswerThroughAnyWhileOperationsRun) {
         for (int each = 0; each < job.size(); ++each) {
           EXPECT_EQ(occurrences(text, "\n{\"rank\":" + std::to_string(each) + ","), 1u);
         }
-        EXPECT_EQ(occurrences(text, std::string(Plan::kFrameBytes, 'f') + '"'), 5u);
+        EXPECT_EQ(occurrences(text, '[' + ('"' + std::string(Plan::kFrameBytes, 'f')) + '"'), 5u);
       }
     }));
   }
