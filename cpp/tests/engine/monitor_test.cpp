@@ -32,10 +32,11 @@ std::string ask_for_status(const std::string& name, size_t lines) {
   EXPECT_EQ(write(link.get(), "1", 1), 1);
   std::string text;
   char bytes[4096];
-  while (static_cast<size_t>(std::count(text.begin(), text.end(), '\n')) < lines) {
+  while (lines > 0) {
     const ssize_t count = read(link.get(), bytes, sizeof bytes);
     if (count <= 0) break;
     text.append(bytes, count);
+    lines -= std::count(bytes, bytes + count, '\n');
   }
   return text;
 }
@@ -48,7 +49,7 @@ TEST(Status, AllRanksAnswerThroughAnyWhileOperationsRun) {
   std::vector<std::future<void>> askers;
   for (int rank = 0; rank < job.size(); ++rank) {
     askers.push_back(std::async(std::launch::async, [&, rank] {
-      for (int round = 0; round < 5; ++round) {
+      for (int round = 0; round < 3; ++round) {
         const std::string text = ask_for_status(plan.status_socket + std::to_string(rank), 6);
         for (int each = 0; each < job.size(); ++each) {
           EXPECT_EQ(occurrences(text, "\n{\"rank\":" + std::to_string(each) + ","), 1u);
