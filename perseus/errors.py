@@ -53,6 +53,10 @@ class DivergenceError(RuntimeError):
     """The ranks' weights differ, or this step would not be one process's. The job can go on."""
 
 
+class CheckpointError(RuntimeError):
+    """The folder for checkpoints is of no use, or holds one that does not fit. No file changed."""
+
+
 class SettingsError(ValueError):
     """An environment variable has a bad value, or differs among ranks that must agree on it."""
 

@@ -95,4 +95,5 @@ def numbered(accepts: str, *values: Any) -> Format:
 FLAG = switch("0 or 1 (or true/false, on/off, yes/no)", bool)
 INTERFACES = Format("interface names, separated by commas", _parse_names)
 SECONDS = number(0, 1e9)
+FOLDER = Format("a path", lambda text: os.path.abspath(os.path.expanduser(text)))
 PATH = Format("the path of a file that exists", _parse_file)

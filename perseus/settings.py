@@ -13,6 +13,7 @@ from typing import Any
 from perseus.errors import SettingsError
 from perseus.formats import (
     FLAG,
+    FOLDER,
     INTERFACES,
     PATH,
     SECONDS,
@@ -168,6 +169,10 @@ class Settings:
         "PERSEUS_NCCL_NETWORK_INTERFACE", INTERFACES, (), shared=False
     )
     nccl_library: str = _variable("PERSEUS_NCCL_LIBRARY", PATH, "", shared=False)
+    checkpoint_dir: str = _variable("PERSEUS_CHECKPOINT_DIR", FOLDER, "", shared=False)
+    checkpoint_seconds: float = _variable(
+        "PERSEUS_CHECKPOINT_SECONDS", SECONDS, 300.0, shared=False
+    )
     fusion_bytes: int | None = _variable("HOROVOD_FUSION_THRESHOLD", integer(0, 2**50), None)
     tunes: bool = _variable("HOROVOD_AUTOTUNE", FLAG, True)
     dynamic_process_sets: bool = _variable("HOROVOD_DYNAMIC_PROCESS_SETS", FLAG, True)

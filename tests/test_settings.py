@@ -42,6 +42,8 @@ BAD_VALUES = {
     "PERSEUS_GLOO_NETWORK_INTERFACE": [","],
     "PERSEUS_NCCL_NETWORK_INTERFACE": [","],
     "PERSEUS_NCCL_LIBRARY": ["/no/such.so", "/"],
+    "PERSEUS_CHECKPOINT_DIR": [],
+    "PERSEUS_CHECKPOINT_SECONDS": ["-1", "nan", "5m"],
     "PERSEUS_TRANSPORT": ["rdma", "1"],
     "PERSEUS_GPU_TRANSPORT": ["1", "gloo"],
     "GLOO_TIMEOUT_SECONDS": ["0", "soon"],

@@ -12,6 +12,7 @@ from types import FrameType
 from perseus import __version__
 from perseus.errors import LaunchError
 from perseus.launch import arguments as command_line
+from perseus.launch.agent import seconds_to_stop
 from perseus.launch.elastic.supervisor import ElasticSupervisor
 from perseus.launch.fixed import FixedSupervisor
 from perseus.launch.plan import LaunchPlan
@@ -22,7 +23,7 @@ from perseus.transport.loop import Loop
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
-_LONGEST_END = 25.0
+_LONGEST_CLEAN_UP = 15.0  # after the ranks' time is up
 _LONGEST_KILL = 3.0
 
 
@@ -56,7 +57,7 @@ def _fill_standard_descriptors() -> None:
     os.close(fd)
 
 
-def _set_last_resort(number: int) -> None:
+def _set_last_resort(number: int, longest_end: float) -> None:
     """Stuck on output that nobody takes, the launcher just exits, and the agents clear up."""
     handler = signal.getsignal(number)
 
@@ -64,8 +65,8 @@ def _set_last_resort(number: int) -> None:
         left = signal.getitimer(signal.ITIMER_REAL)[0]
         if not left:
             signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + number))
-            signal.setitimer(signal.ITIMER_REAL, _LONGEST_END)
-        elif number == signal.SIGINT and left < _LONGEST_END - REPEAT_SECONDS:
+            signal.setitimer(signal.ITIMER_REAL, longest_end)
+        elif number == signal.SIGINT and left < longest_end - REPEAT_SECONDS:
             signal.setitimer(signal.ITIMER_REAL, min(left, _LONGEST_KILL))
         handler(number, frame)  # type: ignore[misc, operator]
 
@@ -84,8 +85,9 @@ def _launch(plan: LaunchPlan) -> None:
         )
         cleanup.enter_context(loop.on_signals(ending, supervisor.interrupt))
         cleanup.enter_context(loop.on_signals(_PASSED_ON, supervisor.pass_on))
+        longest_end = seconds_to_stop(signal.SIGTERM, plan.environment()) + _LONGEST_CLEAN_UP
         for number in ending:
-            _set_last_resort(number)
+            _set_last_resort(number, longest_end)
         cleanup.callback(signal.setitimer, signal.ITIMER_REAL, 0)
         supervisor.run()
 

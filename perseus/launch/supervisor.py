@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 
 from perseus import __version__
 from perseus.errors import LaunchError
-from perseus.launch.agent import STOP_SECONDS, current_folder
+from perseus.launch.agent import current_folder, seconds_to_stop
 from perseus.launch.agents import AgentHandle
 from perseus.launch.console import Console
 from perseus.launch.outcome import End, name_of_signal
@@ -29,6 +29,8 @@ _SILENCE_SECONDS = 12.0
 # Sooner than this, a second Ctrl-C is the first one again, passed on by some wrapper.
 REPEAT_SECONDS = 1.0
 _INPUT_BYTES = 1 << 16
+# A script around a rank's program, or a worker that is still starting, dies of the signal.
+_CODES_OF_A_STOP = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 def _may_read_input() -> bool:
@@ -51,6 +53,8 @@ class Supervisor(abc.ABC):
         self._error: LaunchError | None = None  # one that is no rank's failure
         self._signal = 0
         self._signalled_at = 0.0
+        # Whether the ranks that are leaving on SIGTERM have saved; None while there are none.
+        self._has_saved: bool | None = None
 
     @abc.abstractmethod
     def finishers(self) -> list[int]:
@@ -79,7 +83,7 @@ class Supervisor(abc.ABC):
         self._fail(text, code)
 
     def run(self) -> None:
-        """Raises LaunchError if the job fails."""
+        """Raises LaunchError if the job fails or is stopped."""
         try:
             self._see_through()
         except KeyboardInterrupt:
@@ -87,6 +91,8 @@ class Supervisor(abc.ABC):
             raise
         finally:
             self._end()
+        if self._has_saved:
+            raise LaunchError("the job was stopped by SIGTERM, and has saved its last commit", 0)
         if error := self._error or self._failure():
             raise error
 
@@ -125,12 +131,16 @@ class Supervisor(abc.ABC):
         ranks = list(variables.items())
         agent.link.send({**order, "variables": dict(agent.variables), "ranks": ranks})
 
+    def _seconds_to_stop(self) -> float:
+        number = signal.SIGTERM if self._has_saved else self._signal
+        return seconds_to_stop(number, self._plan.environment())
+
     def _end(self) -> None:
         def open_agents() -> Iterator[AgentHandle]:
             return (each for each in self._agents if each.link.is_open)
 
         number = 0 if self._has_ended_by_itself() else self._signal or signal.SIGTERM
-        self._stop(self._agents, number, STOP_SECONDS)
+        self._stop(self._agents, number, self._seconds_to_stop())
         self._loop.run(lambda: all(each.has_answered for each in open_agents()), _ANSWER_SECONDS)
         # An agent bounds its own time, and is heard meanwhile. Output may take any time.
         while heard := [each for each in open_agents() if each.has_answered]:
@@ -168,6 +178,8 @@ class Supervisor(abc.ABC):
             self._answer(agent, message, body)
         elif kind == "exit":
             self._console.finish(message["rank"])
+            if self._has_saved and message["code"] not in _CODES_OF_A_STOP:
+                self._has_saved = False
             self._note_exit(agent, message["rank"], End(message["code"], message["stopped"]))
         elif kind == "done":
             agent.is_done = True
@@ -195,7 +207,18 @@ class Supervisor(abc.ABC):
             self._serve(message["request"], body, reply)
 
     def _serve(self, request: Header, body: bytes, reply: Reply) -> None:
-        self._store.serve(request, body, reply)
+        if request["kind"] != "leaving":
+            return self._store.serve(request, body, reply)
+        self._note_leaving(request)
+        reply({"kind": "answer", "id": request["id"]}, b"")
+
+    def _note_leaving(self, request: Header) -> None:
+        """A job that had failed before stays a failure, although its ranks may save."""
+        if request["is_saved"] is None:
+            return
+        if self._has_saved is None:
+            self._has_saved = not (self._failure() or (self._error and not self._signal))
+        self._has_saved &= request["is_saved"]
 
     def _send_input(self, agent: AgentHandle) -> None:
         data = b""

@@ -123,6 +123,8 @@ def of_job(
         "stall_warning": settings.no_stall_check,
         "stall_limit": settings.no_stall_check,
         "master_port": not rendezvous.takes_port or (one_host and not rendezvous.master_address),
+        "checkpoint_dir": front_end is not FrontEnd.HOROVOD,
+        "checkpoint_seconds": front_end is not FrontEnd.HOROVOD or not settings.checkpoint_dir,
         "perf_check_steps": alone,
         **dict.fromkeys(
             ("allgather_concatenates", "dynamic_process_sets"), front_end is not FrontEnd.HOROVOD
@@ -146,6 +148,8 @@ def of_job(
             wire += "; the checks need an optimizer of torch.optim"
     else:
         wire += _savings(settings, alone, one_host)
+    if settings.checkpoint_dir and not idle_anywhere["checkpoint_dir"]:
+        wire += f"; commits inside hvd.elastic.run go to {settings.checkpoint_dir}"
     return (
         f"perseus {__version__}: {count(placement.size, 'rank')} on "
         f"{count(len(placement.hosts), 'host')}; transport {transport}; "

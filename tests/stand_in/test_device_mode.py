@@ -59,7 +59,7 @@ MISTAKES = {
     "in a hook": (in_a_hook, "test_device_mode.py:.*add has"),
     "on a thread": (on_a_thread, "add has"),
     "in inference mode": (in_inference_mode, "matmul has"),
-    "numpy": (lambda: objects._unpickle(torch.ones(2)), "ops/objects.py:.*numpy"),
+    "numpy": (lambda: objects.from_bytes(torch.ones(2)), "ops/objects.py:.*numpy"),
     "an address": (lambda: _core.checksum([torch.ones(2).data_ptr()], [8]), "_core.checksum"),
 }
 

@@ -9,7 +9,7 @@ import socket
 from pathlib import Path
 
 from perseus import __version__
-from perseus.launch.agent import STOP_SECONDS, addressees, current_folder, family
+from perseus.launch.agent import STOP_SECONDS, addressees, current_folder, family, seconds_to_stop
 from perseus.launch.agent.ranks import Ranks
 from perseus.launch.agent.relay import Relay
 from perseus.quoting import quote
@@ -51,6 +51,7 @@ class Service:
         self._relay = Relay(loop, link, directory)
         self._stop_signal: int | None = None  # 0 if the ranks have finished
         self._deadline = math.inf
+        self._environment: dict[str, str] = {}  # of the ranks
         self._held: dict[int, int | None] = {}  # by process id, exit codes to report later
         self._has_signalled = self._is_elastic = False
         self._stays = False  # when its ranks have ended, until the next order to stop
@@ -78,7 +79,7 @@ class Service:
         if number == signal.SIGCHLD:
             family.reap(self._note_exit)
         else:
-            self._stop_unasked()
+            self._stop(signal.SIGTERM, seconds_to_stop(number, self._environment))
 
     def _obey(self, order: Header, body: bytes) -> None:
         if order["kind"] == "answer":
@@ -104,6 +105,7 @@ class Service:
             self._link.send({"kind": "warning", "text": text})
         environment = {**os.environ, **order["variables"], AGENT_VARIABLE: str(self._directory)}
         environment["PWD"] = current_folder()
+        self._environment = environment
         if order["uses_store"]:
             environment[RENDEZVOUS_VARIABLE] = str(self._directory)
         for rank, own in order["ranks"]:

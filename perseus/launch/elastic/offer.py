@@ -17,11 +17,14 @@ class Offer:
         self._failures: collections.Counter[str] = collections.Counter()
         self._back_at: dict[str, float] = {}
         self._reached: set[str] = set()
+        self._closed_until: dict[str, float] = {}
 
     def update(self, hosts: list[Host]) -> None:
         if any(host.login in self._reached for host in self._listed):
             self._last_good = self._listed
         self._listed = hosts
+        for login in self._closed_until.keys() - {host.login for host in hosts}:
+            del self._closed_until[login]
 
     def note_reached(self, login: str) -> None:
         self._reached.add(login)
@@ -35,6 +38,14 @@ class Offer:
         self._failures[login] += 1
         self._back_at[login] = time.monotonic() + seconds
         return seconds
+
+    def close(self, login: str) -> None:
+        """It is probably about to go. Its workers stay, and it gets no new ones for now."""
+        seconds = self._cooldown[0] if self._cooldown else math.inf
+        self._closed_until[login] = time.monotonic() + seconds
+
+    def closed(self) -> set[str]:
+        return {login for login, end in self._closed_until.items() if end > time.monotonic()}
 
     @property
     def is_rubbish(self) -> bool:

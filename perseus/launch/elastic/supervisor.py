@@ -99,7 +99,7 @@ class ElasticSupervisor(Supervisor):
         return self._verdict() if self._verdict else None
 
     def _give_up(self, reason: str, culprit: Incident | None = None) -> None:
-        generation = self._generations.number
+        generation, self._has_saved = self._generations.number, False
         self._verdict = self._verdict or (
             lambda: self._incidents.error(reason, generation, culprit)
         )
@@ -123,6 +123,7 @@ class ElasticSupervisor(Supervisor):
         generations.update()
         if generations.number > before:
             self._departed.clear()
+            self._has_saved = None
             self._store.forget(f"generation {before}/")
         for agent in self._agents:
             stays = any(each.agent is agent for each in self._workers)
@@ -138,6 +139,8 @@ class ElasticSupervisor(Supervisor):
         if not (number or incidents or self._departed):  # their hosts have left the list
             self._has_launched = False
             return False
+        if self._has_saved:
+            return True
         if not self._departed:
             self._give_up("no worker is left")
         elif any(each.spoils_result for each in incidents):
@@ -151,7 +154,7 @@ class ElasticSupervisor(Supervisor):
         if not self._has_launched and sum(slots.values()) < self._limits.first:
             return
         self._has_launched = True
-        for login, vacant in self._workers.vacancies(slots).items():
+        for login, vacant in self._workers.vacancies(slots, self._offer.closed()).items():
             host, numbers = Host(login, len(vacant)), [next(self._numbers) for _ in vacant]
             cleanup = contextlib.ExitStack()
             agent = self._starter.start_agent(host, ssh_command(self._plan, host), numbers, cleanup)
@@ -200,6 +203,22 @@ class ElasticSupervisor(Supervisor):
         if request["about"] == "exception":
             is_consequence = request["is_consequence"] and not _is_own(request["failure"], worker)
             self._note_failure(worker, End(1), request["exception"], is_consequence)
+
+    def _note_leaving(self, request: Header) -> None:
+        """That is no failure, so its host's other workers stay."""
+        worker = self._workers.by_number.get(request["worker"])
+        if worker is None or worker.is_dismissed:
+            return
+        super()._note_leaving(request)
+        if not self._is_over:
+            self._console.say(f"{worker} leaves on SIGTERM")
+            self._offer.close(worker.login)
+            self._dismiss(worker)
+
+    def _dismiss(self, worker: Worker) -> None:
+        if worker.is_member:
+            self._generations.note_loss()
+        worker.is_dismissed, worker.rank = True, None
 
     def _tick(self) -> None:
         """Silence counts against a worker only while others wait with no job that would notice."""
@@ -289,9 +308,7 @@ class ElasticSupervisor(Supervisor):
         told, is_alone = f"{worker} {words}", not self._generations.takes_newcomers
         neighbours = [each for each in self._workers if each.login == worker.login]
         for each in [worker] if is_alone else [worker, *neighbours]:
-            if each.is_member:
-                self._generations.note_loss()
-            each.is_dismissed, each.rank = True, None
+            self._dismiss(each)
         seconds = self._offer.leave_out(worker.login)
         fate = "the host is left out" + (f" for {seconds:g} s" if seconds < math.inf else "")
         self._console.say(told if is_alone else f"{told}; {fate}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from perseus.launch.agents import AgentHandle
 from perseus.rendezvous.kv_store import Reply
@@ -64,14 +64,14 @@ class Workers:
     def wanted(self, slots: Mapping[str, int]) -> list[Worker]:
         return [each for each in self if each.slot < slots.get(each.login, 0)][: self._most]
 
-    def vacancies(self, slots: Mapping[str, int]) -> dict[str, list[int]]:
+    def vacancies(self, slots: Mapping[str, int], closed: Collection[str]) -> dict[str, list[int]]:
         """A slot stays taken until its last worker has gone, and with it its hold on a GPU."""
         taken = {(each.login, each.slot): each for each in self.by_number.values()}
         room = sum(slots.values()) if self._most is None else self._most
         room -= len(self.wanted(slots))
         found: dict[str, list[int]] = {}
         for login, count in slots.items():
-            for slot in range(count):
+            for slot in range(0 if login in closed else count):
                 holder = taken.get((login, slot))
                 if room <= 0 or (holder and holder.is_dismissed):
                     break

@@ -12,6 +12,7 @@ import torch
 from perseus.errors import HorovodInternalError
 from perseus.runtime import current, elastic
 from perseus.strategy import Strategy
+from perseus.torch.compat import data_loader
 from perseus.torch.horovod.process_sets import ProcessSet as ProcessSet
 from perseus.torch.horovod.process_sets import (
     add_static,
@@ -62,6 +63,8 @@ def _start(comm: Any, process_sets: Any) -> None:
         global_process_set.mpi_comm = comm if by_mpi else None
         if current.job().settings.residual_variables:
             grad_scaling.follow()
+        if current.job().settings.checkpoint_dir:
+            data_loader.shield_workers()
         try:
             add_static(process_sets or ())  # even a rank with no sets, lest the others wait for it
         except HorovodInternalError as error:

@@ -36,7 +36,7 @@ def _make(base: type, method: str, hook: Callable[[Any], Any] | None, *arguments
     return made
 
 
-def _pickle(value: Any, persistent_id: Callable[[Any], Any] | None) -> torch.Tensor:
+def to_bytes(value: Any, persistent_id: Callable[[Any], Any] | None) -> torch.Tensor:
     def dump(pickler_class: Any) -> torch.Tensor:
         stream = io.BytesIO()
         pickler = _make(
@@ -54,7 +54,7 @@ def _pickle(value: Any, persistent_id: Callable[[Any], Any] | None) -> torch.Ten
         return dump(cloudpickle.CloudPickler)
 
 
-def _unpickle(data: torch.Tensor, persistent_load: Callable[[Any], Any] | None = None) -> Any:
+def from_bytes(data: torch.Tensor, persistent_load: Callable[[Any], Any] | None = None) -> Any:
     stream = io.BytesIO(data.numpy().data)
     return _make(pickle.Unpickler, "persistent_load", persistent_load, stream).load()
 
@@ -77,13 +77,13 @@ def broadcast_object(
     length = torch.zeros(1, dtype=torch.int64, device="cpu")
     if is_root:
         with refusing_broadcast(name, comm):
-            data = _pickle(value, persistent_id)
+            data = to_bytes(value, persistent_id)
         length[0] = len(data)
     collectives.broadcast(length, root, f"{name}.length", in_place=True, wait=True, comm=comm)
     if not is_root:
         data = torch.empty(int(length), dtype=torch.uint8, device="cpu")
     collectives.broadcast(data, root, f"{name}.bytes", in_place=True, wait=True, comm=comm)
-    return value if is_root else _unpickle(data, persistent_load)
+    return value if is_root else from_bytes(data, persistent_load)
 
 
 def allgather_object(
@@ -91,10 +91,10 @@ def allgather_object(
 ) -> dict[int, Any]:
     """The values by rank in the job. With `skips_joined`, ranks that have joined are left out."""
     with handles.refusing(Kind.ALLGATHER, name, comm):
-        data = _pickle(value, None)
+        data = to_bytes(value, None)
     _, gathered = rows.allgather(data, name, comm, wait=True, skips_joined=skips_joined)
     parts = zip(comm.ranks, gathered.output.split(gathered.rows))
-    return {rank: _unpickle(part) for rank, part in parts if len(part)}
+    return {rank: from_bytes(part) for rank, part in parts if len(part)}
 
 
 def refusing_comparison(

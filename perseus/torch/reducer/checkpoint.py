@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from perseus import log
 from perseus.settings import Settings
@@ -19,32 +20,45 @@ from perseus.torch.reducer.step_state import Progress
 
 Part = Mapping[str, Any]  # what one rank has saved
 
-_KINDS = "held", "residual"  # of a Gradient
+KINDS = "held", "residual"  # of a Gradient
 _KEYS = (
-    *("shapes", "progress", "order", "warm_starts", *_KINDS),
+    *("shapes", "progress", "order", "warm_starts", *KINDS),
     *("local_steps", "shared", "momentum", "loaded", "exchanges"),
 )
 
 
 def save(reducer: Reducer) -> dict[str, Any]:
     """It shares no memory with the reducer."""
+    for exchange in reducer.step.outer.exchanges:
+        exchange.wait()
+    return {**snapshot(reducer, "cpu"), "exchanges": save_exchanges(reducer)}
+
+
+def snapshot(reducer: Reducer, device: str | None = None) -> dict[str, Any]:
+    """All but the exchanges, so it waits for nothing. With no `device`, residuals keep theirs."""
     step, gradients = reducer.step, reducer.gradients
     warm_starts = {key: each.kept.tensor for key, each in step.warm_starts.items() if each.kept}
-    for exchange in step.outer.exchanges:
-        exchange.wait()
     planned = [each.name for each in reducer.rounds.planned] if reducer.rounds else []
     return {
-        "shapes": {each.name: list(each.parameter.shape) for each in gradients},
+        "shapes": _shapes(gradients),
         "progress": dataclasses.asdict(step.progress()),
         "order": planned or list(step.order),
-        "warm_starts": on_host(warm_starts),
-        **{kind: _save_amounts(gradients, kind) for kind in _KINDS},
+        "warm_starts": {key: each.to(device, copy=True) for key, each in warm_starts.items()},
+        **{kind: _save_amounts(gradients, kind, device) for kind in KINDS},
         "local_steps": step.outer.steps,
         "shared": on_host(step.outer.shared),
         "momentum": on_host(step.outer.momentum),
         "loaded": sorted(step.outer.loaded),
-        "exchanges": [_plain_copy(vars(each)) for each in step.outer.exchanges],
     }
+
+
+def _shapes(gradients: Sequence[Gradient]) -> dict[str, list[int]]:
+    return {x.name: list(x.parameter.shape) for x in gradients if not is_lazy(x.parameter)}
+
+
+def save_exchanges(reducer: Reducer) -> list[dict[str, Any]]:
+    """Once they have come."""
+    return [_plain_copy(vars(each)) for each in reducer.step.outer.exchanges]
 
 
 def _plain_copy(exchange: Part) -> dict[str, Any]:
@@ -53,10 +67,10 @@ def _plain_copy(exchange: Part) -> dict[str, Any]:
     return {"due": exchange["due"], **tensors, **names}
 
 
-def _save_amounts(gradients: Sequence[Gradient], kind: str) -> dict[str, Any]:
+def _save_amounts(gradients: Sequence[Gradient], kind: str, device: str | None) -> dict[str, Any]:
     kept = {each.name: getattr(each, kind).kept for each in gradients}
     return {
-        name: {"tensor": each.tensor.to("cpu", copy=True), "loss_scale": each.loss_scale}
+        name: {"tensor": each.tensor.to(device, copy=True), "loss_scale": each.loss_scale}
         for name, each in kept.items()
         if each
     }
@@ -64,7 +78,7 @@ def _save_amounts(gradients: Sequence[Gradient], kind: str) -> dict[str, Any]:
 
 def is_of_one_rank(part: Part) -> bool:
     """Or else it serves any rank."""
-    return any(part.get(key) for key in (*_KINDS, "exchanges"))
+    return any(part.get(key) for key in (*KINDS, "exchanges"))
 
 
 def require_fit(reducer: Reducer, part: Part) -> None:
@@ -73,7 +87,7 @@ def require_fit(reducer: Reducer, part: Part) -> None:
         raise ValueError(
             f"the wire state is not an optimizer's or a DDP model's: no {missing[0]!r}"
         )
-    shapes = {each.name: list(each.parameter.shape) for each in reducer.gradients}
+    shapes = _shapes(reducer.gradients)
     for name, shape in part["shapes"].items():
         if shapes.get(name) != list(shape):
             now = f"has the shape {shapes[name]}" if name in shapes else "is missing"
@@ -106,7 +120,7 @@ def load_residuals(
 ) -> None:
     """This rank takes over those of the parts, times `factor`."""
     is_used = settings.accumulated_steps > 1, settings.downsampling > 1 or bool(settings.power_sgd)
-    for kind, is_on in zip(_KINDS, is_used):
+    for kind, is_on in zip(KINDS, is_used):
         if not is_on and any(part[kind] for part in parts):
             message = "the wire state has residuals of a setting that is now off; they are dropped"
             log.warn(message, stacklevel=3)

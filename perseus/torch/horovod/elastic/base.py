@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 
+from perseus import log
 from perseus.errors import HostsUpdatedInterrupt
 from perseus.runtime import current, elastic
 from perseus.torch.horovod.elastic.copies import copy_of
@@ -16,6 +18,30 @@ from perseus.torch.ops.options import MAXIMUM
 
 # The greatest counts. The first two are those of Horovod's HostUpdateResult.
 _NO_NEWS, _REMOVED, _CHANGED = range(3)
+
+
+class Observer(Protocol):
+    """Of a state's commits. Its votes travel with the news of hosts, and the greatest count."""
+
+    def saving(self, is_commit: bool) -> contextlib.AbstractContextManager[None]: ...
+    def votes(self) -> list[int]: ...
+    def act(self, votes: Sequence[int]) -> None: ...
+
+
+_observers: dict[int, Observer] = {}  # by the id of a state, which a program may want to pickle
+
+
+def is_observed(state: State) -> bool:
+    return id(state) in _observers
+
+
+@contextlib.contextmanager
+def observing(state: State, observer: Observer) -> Iterator[None]:
+    _observers[id(state)] = observer
+    try:
+        yield
+    finally:
+        del _observers[id(state)]
 
 
 class _HostMessages:
@@ -69,17 +95,30 @@ class State:
     def commit(self) -> None:
         """All ranks call this together. Once it has returned on any, all have saved."""
         current.confirm()
-        self.save()
+        observer = _observers.get(id(self))
+        with observer.saving(is_commit=True) if observer else contextlib.nullcontext():
+            self.save()
         if worker := elastic.worker():
             worker.commits += 1
+        if not observer and current.job().settings.checkpoint_dir and _rank() == 0:
+            log.warn(
+                "this commit does not go to PERSEUS_CHECKPOINT_DIR, since its state is not the "
+                "first argument of a running hvd.elastic.run function",
+                stacklevel=2,
+            )
         self.check_host_updates()
 
     def check_host_updates(self) -> None:
         """All ranks call this together, and all raise HostsUpdatedInterrupt if workers change."""
-        heard = torch.tensor([self._host_messages.take()], device="cpu")
+        observer = _observers.get(id(self))
+        own = [self._host_messages.take(), *(observer.votes() if observer else ())]
+        heard = torch.tensor(own, device="cpu")
         collectives.allreduce(heard, "check_host_updates", MAXIMUM, in_place=True, wait=True)
-        if heard != _NO_NEWS:
-            raise HostsUpdatedInterrupt(skip_sync=bool(heard == _REMOVED))
+        news, *votes = heard.tolist()
+        if observer:
+            observer.act(votes)
+        if news != _NO_NEWS:
+            raise HostsUpdatedInterrupt(skip_sync=news == _REMOVED)
 
     def save(self) -> None:
         """Keeps a copy in memory."""

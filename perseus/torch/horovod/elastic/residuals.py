@@ -11,7 +11,9 @@ import torch
 
 from perseus.runtime import current
 from perseus.torch.ops import objects
-from perseus.torch.reducer.outer_state import OuterState
+from perseus.torch.reducer import checkpoint
+from perseus.torch.reducer.checkpoint import Part
+from perseus.torch.reducer.outer_state import OuterState, on_host
 from perseus.torch.reducer.reducer import Reducer
 from perseus.torch.reducer.residual import Amount, Residual
 from perseus.torch.sync import outer_step
@@ -19,30 +21,23 @@ from perseus.torch.sync import outer_step
 
 def _residuals(reducer: Reducer) -> Iterator[tuple[tuple[str, str], Residual]]:
     for gradient in reducer.gradients:
-        yield (gradient.name, "held"), gradient.held
-        yield (gradient.name, "unsent"), gradient.residual
-
-
-def _copy(amount: Amount) -> Amount:
-    return Amount(amount.tensor.clone(), amount.loss_scale)
+        for kind in checkpoint.KINDS:
+            yield (kind, gradient.name), getattr(gradient, kind)
 
 
 class Residuals:
     """A plain optimizer has no reducer, and none."""
 
     def __init__(self) -> None:
-        self._progress, self._outer = (0, 0, 0), OuterState()
-        self._amounts: dict[tuple[str, str], Amount] = {}
+        self._saved: Part = {}  # it is replaced, and never changed
+        self._loaded: set[str] = set()  # as if no exchange had been under way
         self._has_share = self._had_share = False  # it may be of zeros; a newcomer has none
 
     def save(self, reducer: Reducer | None) -> None:
         self._had_share = self._has_share
         if reducer:
-            self._progress = reducer.step.updates, reducer.step.held_steps, reducer.step.rounds
-            self._outer = reducer.step.outer.without_exchanges()
-            self._amounts = {
-                key: _copy(each.kept) for key, each in _residuals(reducer) if each.kept
-            }
+            self._saved, outer = checkpoint.snapshot(reducer), reducer.step.outer
+            self._loaded = outer.loaded.union(*(each.restarts for each in outer.exchanges))
 
     def restore(self, reducer: Reducer | None) -> None:
         if reducer is None:
@@ -50,10 +45,40 @@ class Residuals:
         with reducer.exclusive():
             reducer.leave_job()
         self._has_share = self._had_share
-        reducer.step.updates, reducer.step.held_steps, reducer.step.rounds = self._progress
-        reducer.step.outer = self._outer.without_exchanges()
-        for key, residual in _residuals(reducer):
-            residual.kept = _copy(self._amounts[key]) if key in self._amounts else None
+        saved, step = self._saved, reducer.step
+        if not saved:  # the optimizer has been made a distributed one since
+            return
+        for counter in ("updates", "held_steps", "rounds"):
+            setattr(step, counter, saved["progress"][counter])
+        shared, momentum = on_host(saved["shared"]), on_host(saved["momentum"])
+        step.outer = OuterState(saved["local_steps"], shared, momentum, set(self._loaded))
+        for (kind, name), residual in _residuals(reducer):
+            amount = saved[kind].get(name)
+            residual.kept = amount and Amount(amount["tensor"].clone(), amount["loss_scale"])
+
+    def wire_state(self, reducer: Reducer | None, with_exchanges: bool) -> Part | None:
+        """Of the last `save`, which leaves exchanges in the reducer until the next step."""
+        if reducer is None:
+            return None
+        outer = reducer.step.outer
+        is_unchanged = with_exchanges and outer.steps == self._saved["local_steps"]
+        # A host that lags has yet to begin its part, and may be waiting for this one.
+        if is_unchanged and all(each.wait(give_way=1) for each in outer.exchanges):
+            exchanges = checkpoint.save_exchanges(reducer)
+            return {**self._saved, "exchanges": exchanges, "is_whole": True}
+        return {**self._saved, "loaded": sorted(self._loaded), "exchanges": [], "is_whole": False}
+
+    def load(
+        self, reducer: Reducer, part: Part, shares: list[Part], growth: float, is_same_job: bool
+    ) -> None:
+        """Takes over the residuals of `shares`, in a job with `growth` times as many ranks."""
+        settings, config = current.job().settings, reducer.config
+        checkpoint.require_fit(reducer, part)
+        checkpoint.load(reducer, settings, part, is_same_job)
+        if config.ranks is not None and growth != 1:  # which of them were in the set is not known
+            shares = []
+        checkpoint.load_residuals(reducer, settings, shares, growth if config.average else 1.0)
+        self._has_share = True
 
     def pool_weights(self, reducer: Reducer | None) -> None:
         """All are about to take rank 0's weights, which lack the other hosts' local steps."""

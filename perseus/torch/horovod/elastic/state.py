@@ -21,6 +21,7 @@ from perseus.torch.ops import objects
 from perseus.torch.optim import extensions
 from perseus.torch.optim.extensions import parameters_of
 from perseus.torch.optim.substitution import Substitution
+from perseus.torch.reducer.checkpoint import Part
 
 
 class StateHandler:
@@ -43,12 +44,16 @@ class StateHandler:
         self.save()
 
 
-class _StateDictHandler(StateHandler):
+class StateDictHandler(StateHandler):
     """Such as for a scheduler, which must stay tied to its own optimizer."""
 
     def __init__(self, value: Any) -> None:
         super().__init__(value)
         self._saved = copy_of(value.state_dict())
+
+    @property
+    def saved(self) -> Any:
+        return self._saved
 
     def save(self) -> None:
         self._saved = copy_of(self.value.state_dict(), self._saved)
@@ -68,7 +73,7 @@ class _StateDictHandler(StateHandler):
         self.value.load_state_dict(received)
 
 
-class ModelStateHandler(_StateDictHandler):
+class ModelStateHandler(StateDictHandler):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
 
@@ -86,7 +91,7 @@ def _shards_of(value: Any) -> Any:
     return getattr(extensions.of(value).find(Substitution), "shards", None)
 
 
-class OptimizerStateHandler(_StateDictHandler):
+class OptimizerStateHandler(StateDictHandler):
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(optimizer)
         self._residuals = Residuals()
@@ -105,6 +110,18 @@ class OptimizerStateHandler(_StateDictHandler):
         for parameter in parameters_of(self.value):
             parameter.grad = None
 
+    def wire_state(self, with_exchanges: bool) -> Part | None:
+        return self._residuals.wire_state(self._reducer(), with_exchanges)
+
+    def load_wire_state(
+        self, part: Part | None, shares: Sequence[Part | None], growth: float, is_same_job: bool
+    ) -> None:
+        if part and (reducer := self._reducer()):
+            with reducer.exclusive():
+                self.value._wrapping.connect()
+                self._residuals.load(reducer, part, list(filter(None, shares)), growth, is_same_job)
+                self.value._wrapping.connect()
+
     def pool_weights(self) -> None:
         self._residuals.pool_weights(self._reducer())
 
@@ -115,7 +132,7 @@ class OptimizerStateHandler(_StateDictHandler):
         self._residuals.sync(self._reducer())
 
 
-class SamplerStateHandler(_StateDictHandler):
+class SamplerStateHandler(StateDictHandler):
     def __init__(self, sampler: ElasticSampler) -> None:
         super().__init__(sampler)
 
@@ -149,7 +166,7 @@ def _handler_for(value: Any) -> StateHandler | None:
     if make is None and all(
         hasattr(type(value), each) for each in ("state_dict", "load_state_dict")
     ):
-        make = _StateDictHandler
+        make = StateDictHandler
     return make and make(value)
 
 

@@ -1,0 +1,1 @@
+"""An elastic state's commits on disk. docs/checkpoints.md has the guarantees and the format."""

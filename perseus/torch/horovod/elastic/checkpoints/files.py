@@ -1,0 +1,83 @@
+"""One checkpoint's file: a line with the format, a line of JSON, sections, and a checksum."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from perseus.errors import CheckpointError
+
+Header = dict[str, Any]
+
+FORMAT = 1
+_FIRST_LINE = re.compile(rb"perseus checkpoint ([1-9]\d{0,8})\n")
+_LONGEST_FIRST_LINE, _LONGEST_HEADER = 32, 1 << 28
+_CHECKSUM_BYTES = 4
+_CHUNK_BYTES = 1 << 20  # what is summed is still in the cache when it is written
+
+
+class DamagedError(Exception):
+    """The text completes "the file ..."."""
+
+
+def write(file: BinaryIO, header: Header, pieces: Iterable[torch.Tensor]) -> None:
+    """`header["sections"]` has the lengths into which `read` cuts the pieces' bytes."""
+    start = f"perseus checkpoint {FORMAT}\n{json.dumps(header)}\n".encode()
+    checksum = 0
+    for data in itertools.chain([memoryview(start)], (each.numpy().data for each in pieces)):
+        for first in range(0, len(data), _CHUNK_BYTES):
+            chunk = data[first : first + _CHUNK_BYTES]
+            checksum = zlib.crc32(chunk, checksum)
+            file.write(chunk)
+    file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+
+
+def _read_header(file: BinaryIO) -> tuple[Header, int]:
+    """With the checksum so far."""
+    first = file.readline(_LONGEST_FIRST_LINE)
+    found = _FIRST_LINE.fullmatch(first)
+    if not found:
+        raise DamagedError("does not begin as a checkpoint does")
+    if int(found[1]) > FORMAT:
+        raise CheckpointError(
+            f"it is of format {int(found[1])}, from a newer Perseus; this one reads format {FORMAT}"
+        )
+    second = file.readline(_LONGEST_HEADER)
+    try:
+        header = json.loads(second)
+        if header["run"] and all(type(each) is int and each >= 0 for each in header["sections"]):
+            return header, zlib.crc32(first + second)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise DamagedError("has a damaged header")
+
+
+def read_header(path: Path) -> Header:
+    """It is not verified."""
+    with path.open("rb") as file:
+        return _read_header(file)[0]
+
+
+def read(path: Path) -> tuple[Header, list[torch.Tensor]]:
+    """Raises DamagedError unless all of it is as it was written. Nothing is unpickled."""
+    with path.open("rb") as file:
+        header, checksum = _read_header(file)
+        size = os.fstat(file.fileno()).st_size
+        expected = file.tell() + sum(header["sections"]) + _CHECKSUM_BYTES
+        if size != expected:
+            raise DamagedError(f"is torn or damaged: it has {size} bytes, and not {expected}")
+        sections = [torch.empty(n, dtype=torch.uint8, device="cpu") for n in header["sections"]]
+        for data in (each.numpy().data for each in sections):
+            file.readinto(data)
+            checksum = zlib.crc32(data, checksum)
+        if file.read() != checksum.to_bytes(_CHECKSUM_BYTES, "little"):
+            raise DamagedError("is damaged: its checksum does not match")
+    return header, sections
