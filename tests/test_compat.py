@@ -22,9 +22,11 @@ from perseus.torch.compat import (
 )
 from perseus.torch.compat.grad_access import Access
 from perseus.torch.optim import extensions, grad_scaling
+from support import warm
 from support.groups import HAS_BACKEND, TURNED_OFF, run_in_group
 from support.jobs import TWO_RANKS
 from support.own_passes import HAS_SCALER
+from support.processes import Processes
 
 
 @pytest.fixture
@@ -287,3 +289,23 @@ def test_wrapped_functions_still_serve_gloo(pools):
         dist.monitored_barrier(wait_all_ranks=True)
 
     run_in_group(pools[TWO_RANKS].configure(), "gloo", look)
+
+
+@pytest.mark.parametrize("asker", ["another process", "the parent"])
+def test_a_loaders_worker_ends_only_on_its_parents_sigterm(asker):
+    program = f"""if True:
+        import multiprocessing, os, subprocess, torch
+        from perseus.torch.compat import data_loader
+        data_loader.shield_workers()
+        batches = iter(torch.utils.data.DataLoader(range(99), num_workers=1))
+        next(batches)
+        [worker] = multiprocessing.active_children()
+        if {asker == "the parent"}:
+            worker.terminate()
+            worker.join(30)
+            assert worker.exitcode == 0
+        else:
+            subprocess.run(f"kill {{worker.pid}}", shell=True, check=True)
+            assert len(list(batches)) == 98
+    """
+    Processes([[warm.python(), "-c", program]]).succeed()

@@ -58,7 +58,9 @@ def test_kills_of_the_whole_job(tmp_path, kind):
 def test_sigterm_to_the_launcher(job, launch):
     # These two signal a rank's whole process group, which a warm rank is not in.
     is_foreign = launch in (launchers.mpirun, launchers.torchrun)
-    job.start(2, launch, sys.executable if is_foreign else None, **ENDLESS, loader=1, commit_every=4)
+    job.start(
+        2, launch, sys.executable if is_foreign else None, **ENDLESS, loader=1, commit_every=4
+    )
     job.until(lambda: job.last_step() > 5)
     job.processes.children[0].terminate()
     output = job.processes.finish().output
@@ -103,7 +105,10 @@ def test_one_rank_of_a_fixed_job_stops_all_and_its_own_handler_comes_last(job):
     job.start(2, steps=20, commit_every=3, signals=[(1, 4, "SIGTERM")], handler=7)
     output = job.processes.finish().output
     assert job.last_step() == 6 and job.processes.codes == [7], output
-    assert output.count("own handler finds ['state0-00000001.ckpt', 'state0-00000002.ckpt']") == 1
+    assert (
+        "[1]<stdout>:own handler finds ['state0-00000001.ckpt', 'state0-00000002.ckpt']" in output
+    )
+    assert "[0]<stdout>:own handler" not in output
     job.resume(2, at=6)
 
 

@@ -19,7 +19,9 @@ def on_hosts(*slots, least=None):
 
     def launch(size, command):
         flags = ["--gloo", "-H", ",".join(loopbacks(*slots))]
-        return launchers.perseusrun(size, [*flags, *(["--min-np", least] if least else ()), *command])
+        return launchers.perseusrun(
+            size, [*flags, *(["--min-np", least] if least else ()), *command]
+        )
 
     return launch
 
@@ -34,7 +36,11 @@ class SurvivingJob:
         (self.folder / "plan.json").write_text(json.dumps(plan))
         (self.folder / "events").write_text("")
         command = [python or warm.python(), "-m", program.__name__, self.folder]
-        variables = {"PYTHONPATH": str(TESTS), "TMPDIR": str(self.folder), **self.variables}
+        # What a killed launcher leaves behind goes with the test's folder.
+        scratch = dict.fromkeys(
+            ("TMPDIR", "OMPI_MCA_btl_vader_backing_directory"), str(self.folder)
+        )
+        variables = {"PYTHONPATH": str(TESTS), **scratch, **self.variables}
         self.processes = Processes(launch(size, command), **variables)
         return self
 
