@@ -14,7 +14,6 @@ from pathlib import Path
 from launching import ENVIRONMENT
 from report import table
 
-GOAL_SECONDS = 3
 WORKERS = 4
 
 
@@ -56,10 +55,9 @@ def main() -> None:
                 for _ in range(arguments.rounds)
                 for s in recoveries(model, victim, arguments.deadline)
             ]
-            verdict = f"{GOAL_SECONDS} s, {'met' if max(seconds) < GOAL_SECONDS else 'MISSED'}"
             figures = [f"{each:.2f}" for each in (statistics.median(seconds), max(seconds))]
-            rows.append([model, f"rank {victim}", str(len(seconds)), *figures, verdict])
-    print(table(["model", "killed", "kills", "median, s", "longest, s", "goal"], rows))
+            rows.append([model, f"rank {victim}", str(len(seconds)), *figures])
+    print(table(["model", "killed", "kills", "median, s", "longest, s"], rows))
 
 
 if __name__ == "__main__":

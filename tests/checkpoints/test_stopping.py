@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from perseus.transport.resources import process_status
 from support import launchers
 from support import surviving_program as program
 from support.processes import TESTS, is_running
@@ -124,6 +125,21 @@ def test_workers_leave_an_elastic_job_and_no_step_is_lost(job):
     assert not any(word in output for word in ("left out", "trying again", "stopped", "warning"))
     job.require_one_process(15)
     job.resume(2, at=15, more=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("least", [None, 1], ids=["fixed", "elastic"])
+def test_a_host_that_shuts_down_signals_its_agent_too(job, least):
+    job.start(2, on_hosts(1, 1, least=least), sys.executable, steps=150, pause=0.02, loader=1)
+    job.until(lambda: job.last_step() > 5)
+    rank = job.pids()[0]
+    agent = int(process_status(rank)[1])
+    for pid in (*children_of(rank), rank, agent, int(process_status(agent)[1])):
+        os.kill(pid, signal.SIGTERM)
+    output = job.processes.succeed()
+    assert (SAVED in output, job.last_step() == 150) == (not least, bool(least)), output
+    assert "left out" not in output
+    job.resume(2, at=job.last_step())
 
 
 @pytest.mark.parametrize("name", ["SIGKILL", slow("SIGTERM")])

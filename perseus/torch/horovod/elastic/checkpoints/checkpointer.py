@@ -149,6 +149,7 @@ class Checkpointer:
 
     def _hand_over(self) -> None:
         assert self._writers_rank is not None
+        self.settle()  # the writer is idle, but this rank's last send may have yet to end
         self._sent = sections.send(self._contents, self._job, self._writers_rank)
         self._series.number += 1
         self._last, self._saved_at = _LastCommit.HANDED_OVER, time.monotonic()

@@ -39,7 +39,7 @@ def send(contents: Contents, job: Job, writer: int) -> Handle | None:
         own = _own(contents, True) | ({"state": contents.saved()} if is_local else {})
         data = torch.cat(list(Encoded(own).pieces()))
     splits = [len(data) * (rank == writer) for rank in range(placement.size)]
-    return rows.alltoall(data, splits, "checkpoint", job.comms.world)
+    return rows.alltoall(data, splits, "sections of a checkpoint", job.comms.world)
 
 
 class Outgoing:
