@@ -73,6 +73,9 @@ class SurvivingJob:
         found = torch.load(self.folder / "result")
         torch.testing.assert_close(found, model.state_dict(), rtol=1e-3, atol=1e-4)
 
+    def newest(self):
+        return max(self.checkpoints.glob("*.ckpt"), default=None)
+
     def drafts(self):
         return list(self.checkpoints.glob("*.tmp"))
 
@@ -86,6 +89,7 @@ class SurvivingJob:
         self.processes.finish()
 
 
+STEPS_A_KILL = 20
 _DOWNSAMPLED = {"PERSEUS_DOWNSAMPLE_N_ELEMENTS": "3", "PERSEUS_ACCUMULATE_N_STEPS": "2"}
 _POWER_SGD = {"AIAK_POWERSGD_COMPRESSION": "1", "AIAK_START_COMPRESS_ITER": "2"}
 _LOCAL = {"PERSEUS_LOCAL_STEPS": "6", "PERSEUS_ALLREDUCE_FUSION": "2", "PERSEUS_WIRE_BITS": "4"}
@@ -105,22 +109,24 @@ def kill_and_resume(folder, kind, dice, kills):
     A kill comes after a time that the dice choose, and half of them then wait for a write.
     """
     launch, variables, plan = KINDS_TO_KILL[kind]
-    plan = {**plan, "steps": 20 * kills, "ballast": 1 << 21}
+    plan = {**plan, "steps": STEPS_A_KILL * (kills + 1), "ballast": 1 << 21}
     unbroken = SurvivingJob(folder / "unbroken", **variables, PERSEUS_CHECKPOINT_DIR="")
     unbroken.start(2, launch, **plan).processes.succeed()
     digests = {(x["rank"], x["step"]): x["digest"] for x in unbroken.events("start", "step")}
     job = SurvivingJob(folder / "killed", **variables, PERSEUS_CHECKPOINT_SECONDS="0")
-    hits, starts = 0, []
+    hits, starts, newest = 0, [], None
 
     def compare():
         for event in job.events("start", "step", "end"):
             assert event["digest"] == digests[event["rank"], event["step"]], (kind, event)
         assert "warning" not in job.processes.output, job.processes.output
+        assert not newest or f"resuming from {newest}" in job.processes.output
         starts.append(job.events("start")[0]["step"])
 
-    for _ in range(kills):
-        job.start(2, launch, **plan, never_ends=True, pause=0.01)
-        job.until(lambda: len(job.events("start")) == 2)
+    for turn in range(1, kills + 1):
+        share = {**plan, "steps": STEPS_A_KILL * turn}  # so that every run has steps left to make
+        job.start(2, launch, **share, never_ends=True, pause=0.01)
+        job.until(lambda: len(job.events("start")) == 2 and job.newest())
         pids = {*job.pids(), *marked_processes(str(job.folder))}
         time.sleep(dice.uniform(0, 0.3))
         if dice.random() < 0.5:
@@ -128,9 +134,10 @@ def kill_and_resume(folder, kind, dice, kills):
         job.kill(pids)
         hits += bool(job.drafts())
         compare()
+        newest = job.newest()
     job.start(2, launch, **plan).processes.succeed()
     compare()
     assert job.events("end")[0]["step"] == plan["steps"]
-    assert starts == sorted(starts) and starts[-1] > 0, starts
+    assert starts == sorted(starts) and starts[1] > 0, starts
     assert len(os.listdir(job.checkpoints)) <= 3 and not job.drafts()
     return hits
