@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import perseus.torch.horovod as hvd
+from perseus.errors import CheckpointError
 from perseus.torch.horovod.elastic import state as handlers
 from perseus.torch.optim import ShardedOptimizer, mixed_precision
 from support import gpu
@@ -219,6 +220,23 @@ def test_each_state_of_a_program_has_checkpoints_of_its_own(job):
 
     assert job.run(program) == [[0, 0, 1]] * 2
     assert job.run(program) == [[101, 10, 102]] * 2
+
+
+def test_a_tensor_may_grow_but_must_start_alike(job):
+    def run():
+        @hvd.elastic.run
+        def grow(state):
+            state.losses = torch.cat([state.losses, torch.ones(1)])
+            state.commit()
+
+        as_a_new_program()
+        grow(state := hvd.elastic.ObjectState(losses=torch.ones(0)))
+        grow(state)
+        assert len(resumed(hvd.elastic.ObjectState(losses=torch.ones(0))).losses) == 2
+        with pytest.raises(CheckpointError, match="from another model: 'losses'"):
+            resumed(hvd.elastic.ObjectState(losses=torch.ones(5)))
+
+    job.run(run)
 
 
 def test_classes_of_ones_own(job):

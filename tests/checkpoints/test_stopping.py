@@ -192,6 +192,13 @@ def test_a_stop_that_cannot_save_does_not_pass_for_clean(job):
 
 
 @pytest.mark.slow
+def test_a_rank_that_raises_before_its_next_commit_saves_its_last(job):
+    job.start(1, steps=20, commit_every=3, signals=[(0, 7, "SIGTERM"), (0, 8, "raise")])
+    assert job.processes.finish().codes == [1] and "out of data" in job.processes.output
+    job.resume(2, at=6)
+
+
+@pytest.mark.slow
 def test_a_second_job_is_kept_out(job, tmp_path):
     job.start(1, **ENDLESS)
     job.until(lambda: job.last_step() > 1)

@@ -53,6 +53,8 @@ def tell_weights(event, state):
 def act_on_cues(step):
     for who, when, name in PLAN.get("signals", ()):
         if (who, when) == (FIRST_RANK, step):
+            if name == "raise":
+                raise KeyError("out of data")
             os.kill(os.getpid(), getattr(signal, name))
 
 

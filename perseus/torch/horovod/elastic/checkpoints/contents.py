@@ -49,10 +49,11 @@ class Contents:
         if (variables := current.job().settings.state_variables) and self._has_ddp():
             self.doubts.append(f"under DDP, checkpoints lack the state of {variables[0]}")
         # A tensor may grow in training, so it is the shape at the start that tells a model.
-        self._first_values = {
+        values = {
             name: _describe(each) if torch.is_tensor(each) else "a value"
             for name, each in self._values().items()
         }
+        self._first_values: dict[str, str] = vars(state).setdefault("_first_values", values)
 
     def _classify(self, name: str, owner: Any) -> None:
         kind = type(owner).__name__

@@ -85,6 +85,7 @@ class Folder:
         final = self.file(number)
         draft = Path(f"{final}{_DRAFT}")
         self.prepare()
+        self.lock(0)  # an earlier writer of this job may have held it when this one was chosen
         with contextlib.ExitStack() as on_failure:
             with draft.open("xb") as file:
                 on_failure.callback(_remove, draft)
