@@ -58,7 +58,8 @@ class Outgoing:
         }
 
     def collect(self) -> tuple[Header, Iterator[torch.Tensor]]:
-        received, counts = torch.empty(0, dtype=torch.uint8), [0] * self._placement.size
+        received = torch.empty(0, dtype=torch.uint8, device="cpu")
+        counts = [0] * self._placement.size
         if self._others:
             self._others.wait_passively()
             received, splits = self._others.result()
