@@ -1,5 +1,6 @@
 """Which files are written, read, skipped, refused and removed."""
 
+import contextlib
 import functools
 import json
 import os
@@ -12,6 +13,7 @@ import sys
 import threading
 import zlib
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,6 +80,23 @@ def test_any_cut_and_any_changed_bit_is_noticed(job, folder, tmp_path):
             with pytest.raises((files.DamagedError, files.CheckpointError)) as caught:
                 files.read(path)
             assert caught.type is files.DamagedError or place == len("perseus checkpoint ")
+
+
+@pytest.mark.parametrize("limit", [None, 5_000_001])
+def test_pieces_of_any_length_are_written_in_order_or_the_cause_is_named(tmp_path, limit):
+    dice, path = np.random.default_rng(0), tmp_path / "file"
+    pieces = [dice.integers(0, 256, n, np.uint8) for n in (3, 0, 9_000_001, 4 << 20, 77)]
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit or before[0], before[1]))
+    expectation = pytest.raises(OSError, match="too large") if limit else contextlib.nullcontext()
+    try:
+        with path.open("wb") as file, expectation:
+            files.write(file.fileno(), {}, map(torch.from_numpy, pieces))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    expected = b"".join([b"perseus checkpoint 1\n{}\n", *pieces])
+    expected += zlib.crc32(expected).to_bytes(4, "little")
+    assert path.read_bytes() == expected[:limit]
 
 
 class Trap:

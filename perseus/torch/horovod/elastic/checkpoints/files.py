@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 
 from perseus.errors import CheckpointError
+from perseus.torch.horovod.elastic.checkpoints.direct import DirectOutput
 
 Header = dict[str, Any]
 
@@ -21,23 +22,24 @@ FORMAT = 1
 _FIRST_LINE = re.compile(rb"perseus checkpoint ([1-9]\d{0,8})\n")
 _LONGEST_FIRST_LINE, _LONGEST_HEADER = 32, 1 << 28
 _CHECKSUM_BYTES = 4
-_CHUNK_BYTES = 1 << 20  # what is summed is still in the cache when it is written
+_CHUNK_BYTES = 4 << 20  # what is summed is still in the cache when it is copied
 
 
 class DamagedError(Exception):
     """The text completes "the file ..."."""
 
 
-def write(file: BinaryIO, header: Header, pieces: Iterable[torch.Tensor]) -> None:
-    """`header["sections"]` has the lengths into which `read` cuts the pieces' bytes."""
+def write(fd: int, header: Header, pieces: Iterable[torch.Tensor]) -> None:
+    """Returns once it is on the disk. `read` cuts the bytes as `header["sections"]` says."""
     start = f"perseus checkpoint {FORMAT}\n{json.dumps(header)}\n".encode()
-    checksum = 0
+    file, checksum = DirectOutput(fd), 0
     for data in itertools.chain([memoryview(start)], (each.numpy().data for each in pieces)):
         for first in range(0, len(data), _CHUNK_BYTES):
             chunk = data[first : first + _CHUNK_BYTES]
             checksum = zlib.crc32(chunk, checksum)
             file.write(chunk)
     file.write(checksum.to_bytes(_CHECKSUM_BYTES, "little"))
+    file.finish()
 
 
 def _read_header(file: BinaryIO) -> tuple[Header, int]:

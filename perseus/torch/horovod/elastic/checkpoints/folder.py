@@ -91,9 +91,7 @@ class Folder:
                 on_failure.callback(_remove, draft)
                 if final.exists():
                     raise FileExistsError(errno.EEXIST, "another process has written it")
-                files.write(file, header, pieces)
-                file.flush()
-                os.fsync(file.fileno())
+                files.write(file.fileno(), header, pieces)
             draft.rename(final)
             on_failure.pop_all()
         with contextlib.suppress(OSError):  # not every file system can sync a folder
