@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import io
 import math
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -75,6 +77,8 @@ def _alias(parsed: argparse.Namespace) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if parsed.command == "check":
             if not parsed.local and (launch := in_job.launch()):
@@ -88,4 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    except BrokenPipeError:  # Python would try again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     return 0

@@ -59,11 +59,13 @@ def warn(message: str, category: type[Warning] = RuntimeWarning, stacklevel: int
 def _say(line: str, level: int, threshold: int) -> None:
     if level < threshold or level <= _logger.manager.disable:
         return
-    # `logging.config` disables all loggers that exist before it, unless it is told not to.
-    if not _logger.hasHandlers() or _logger.disabled:
+    if not _logger.hasHandlers():
         print(f"{line}\n", end="", file=sys.stderr, flush=True)  # in one piece, among other ranks'
         return
     caller = sys._getframe(1)
     caller = caller.f_back or caller  # the core calls from a thread with no frames
     place = caller.f_code.co_filename, caller.f_lineno
-    _logger.handle(_logger.makeRecord(_logger.name, level, *place, line, (), None))
+    record = _logger.makeRecord(_logger.name, level, *place, line, (), None)
+    # Not `handle`: by default, `logging.config` disables all loggers that exist before it.
+    if _logger.filter(record):
+        _logger.callHandlers(record)

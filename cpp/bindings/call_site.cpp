@@ -6,6 +6,8 @@
 #include <set>
 #include <unordered_map>
 
+#include "bindings/python_frame.h"
+
 namespace py = pybind11;
 
 namespace perseus {
@@ -16,13 +18,8 @@ constexpr size_t kMostFiles = 10'000;
 
 std::atomic<unsigned long> calling_thread{0};
 
-template <typename Pointer>
-py::object stolen(Pointer* pointer) {
-  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(pointer));
-}
-
-bool is_librarys(const py::object& frame) {
-  const py::object name = frame.attr("f_globals").attr("get")("__name__");
+bool is_librarys(const PythonFrame& frame) {
+  const py::object name = frame.module();
   if (!PyUnicode_Check(name.ptr())) return false;
   const py::object package = name.attr("partition")(".")[py::int_(0)];
   for (const char* each : {"perseus", "torch", "contextlib", "functools", "threading"}) {
@@ -33,18 +30,13 @@ bool is_librarys(const py::object& frame) {
 
 // Null for a library's frame. This runs for each frame of each collective, so it goes by the
 // address of the file's name, and keeps that name alive.
-const std::string* programs_file(const py::object& frame) {
+const std::string* programs_file(const PythonFrame& frame) {
   static auto& known = *new std::unordered_map<PyObject*, const std::string*>;
   static auto& paths = *new std::set<std::string>;
-  const py::object code = stolen(PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(frame.ptr())));
-  const py::handle name = reinterpret_cast<PyCodeObject*>(code.ptr())->co_filename;
+  const py::handle name = frame.file();
   if (const auto found = known.find(name.ptr()); found != known.end()) return found->second;
   if (known.size() >= kMostFiles) return nullptr;
-  const std::string* path = nullptr;
-  if (!is_librarys(frame)) {
-    const auto encoded = name.attr("encode")("utf-8", "backslashreplace").cast<std::string>();
-    path = &*paths.insert(encoded).first;
-  }
+  const std::string* path = is_librarys(frame) ? nullptr : &*paths.insert(encoded(name)).first;
   return known[name.inc_ref().ptr()] = path;
 }
 
@@ -52,11 +44,10 @@ const std::string* programs_file(const py::object& frame) {
 
 CallSite find_call_site() {
   calling_thread.store(PyThread_get_thread_ident(), std::memory_order_relaxed);
-  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
-  while (frame) {
-    auto* const raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    if (const std::string* file = programs_file(frame)) return {file, PyFrame_GetLineNumber(raw)};
-    frame = stolen(PyFrame_GetBack(raw));
+  auto* const innermost = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+  for (PythonFrame frame(py::reinterpret_borrow<py::object>(innermost)); frame;
+       frame = frame.caller()) {
+    if (const std::string* file = programs_file(frame)) return {file, frame.line()};
   }
   return {};
 }

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "bindings/call_python.h"
+#include "bindings/python_frame.h"
 
 namespace py = pybind11;
 
@@ -72,7 +73,7 @@ auto submit_vote(Channel& channel, Request request, std::string name, py::bytear
 void name_parameters(Channel& channel, Request& request, py::handle names) {
   if (!channel.rank->engine().timeline().is_on()) return;
   for (const py::handle name : names) {
-    request.parameters.push_back(name.attr("encode")("utf-8", "replace").cast<std::string>());
+    request.parameters.push_back(encoded(name));
   }
 }
 

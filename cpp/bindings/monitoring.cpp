@@ -1,5 +1,6 @@
 #include "bindings/monitoring.h"
 
+#include "bindings/call_site.h"
 #include "bindings/profiling.h"
 #include "bindings/python_errors.h"
 #include "bindings/python_thread.h"
@@ -17,7 +18,7 @@ constexpr Duration kPatienceForLogger = std::chrono::seconds(1);
 
 bool give_to_logger(const std::string& line) {
   const auto call = [&] { py::module_::import("perseus.log").attr("warning")(decoded(line)); };
-  return python_thread().run(call, kPatienceForLogger);
+  return PythonThread::for_log().run(call, kPatienceForLogger);
 }
 
 py::dict read_meter() {
@@ -37,11 +38,17 @@ py::dict read_meter() {
 
 void define_monitoring(py::module_& module) {
   set_log_sink(give_to_logger);
-  py::module_::import("atexit").attr("register")(py::cpp_function([] { python_thread().close(); }));
+  py::module_::import("atexit").attr("register")(py::cpp_function(PythonThread::close_all));
   module.def("read_meter", read_meter);
   module.def("note_step", [] { return meter().note_step(); });
   module.def("profile_with", profile_with);
   py::class_<Clock::time_point>(module, "Moment").def(py::init(&Clock::now));
+  py::class_<Meter::Wait>(module, "Wait").def(py::init([](const std::string& operation) {
+    const auto describe = [operation, site = find_call_site()] {
+      return Meter::Wait::Subject{operation, site.text()};
+    };
+    return std::make_unique<Meter::Wait>(describe, false);
+  }));
   py::class_<Timeline>(module, "Timeline")
       .def("start",
            [](Timeline& timeline, int fd, std::string job, bool has_all_ranks, bool marks_cycles) {
@@ -49,6 +56,7 @@ void define_monitoring(py::module_& module) {
            })
       .def("stop", &Timeline::stop, py::call_guard<py::gil_scoped_release>())
       .def("is_on", &Timeline::is_on)
+      .def("end_wait", &Timeline::end_wait)
       .def("end_step", &Timeline::end_step)
       .def("end_backward", [](Timeline& timeline, Clock::time_point since) {
         timeline.interval("program", "backward", since);

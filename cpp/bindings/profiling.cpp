@@ -13,7 +13,7 @@ namespace {
 
 struct Profile {
   py::object begin;
-  std::vector<std::pair<OperationPtr, py::object>> open;
+  std::vector<std::pair<OperationPtr, py::object>> open;  // with no operation, it is over
   std::atomic<bool> is_sweep_due{false};
 };
 
@@ -22,8 +22,9 @@ Profile& profile() { return per_process<Profile>(); }
 void end_finished() {
   profile().is_sweep_due.store(false);
   auto& open = profile().open;
-  const auto split = std::partition(open.begin(), open.end(),
-                                    [](const auto& each) { return !each.first->is_finished(); });
+  const auto split = std::partition(open.begin(), open.end(), [](const auto& each) {
+    return each.first && !each.first->is_finished();
+  });
   // Taken out first, since other threads run meanwhile.
   const decltype(Profile::open) finished(std::make_move_iterator(split),
                                          std::make_move_iterator(open.end()));
@@ -32,7 +33,7 @@ void end_finished() {
 }
 
 void note_end() {
-  if (!profile().is_sweep_due.exchange(true)) python_thread().post(end_finished);
+  if (!profile().is_sweep_due.exchange(true)) PythonThread::for_profile().post(end_finished);
 }
 
 }  // namespace
@@ -51,14 +52,11 @@ ProfiledRange::ProfiledRange(const Request& request) {
   }
 }
 
-ProfiledRange::~ProfiledRange() {
-  if (!end_) return;
-  const py::error_scope pending;
-  try {
-    end_();
-  } catch (py::error_already_set& error) {
-    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
-  }
+// Here Python must not run: a signal's handler might raise, and its exception would be lost.
+ProfiledRange::~ProfiledRange() { follow(nullptr); }
+
+void ProfiledRange::end() {
+  if (end_) std::exchange(end_, {})();
 }
 
 void ProfiledRange::prepare_to_follow(Request& request) const {
@@ -67,8 +65,8 @@ void ProfiledRange::prepare_to_follow(Request& request) const {
 
 void ProfiledRange::follow(OperationPtr operation) {
   if (!end_) return;
-  const Operation& entered = *profile().open.emplace_back(operation, std::move(end_)).first;
-  if (entered.is_finished()) note_end();
+  profile().open.emplace_back(operation, std::move(end_));
+  if (!operation || operation->is_finished()) note_end();
 }
 
 }  // namespace perseus

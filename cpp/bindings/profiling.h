@@ -11,12 +11,14 @@ namespace perseus {
 void profile_with(pybind11::object begin);
 bool is_profiling();
 
-// An operation in the profile, from just before it is submitted. It ends when this is destroyed.
+// An operation in the profile, from just before it is submitted.
 class ProfiledRange {
  public:
   explicit ProfiledRange(const Request& request);
   ProfiledRange(const ProfiledRange&) = delete;
   ~ProfiledRange();
+
+  void end();
 
   // These two have it end with the operation instead, on another thread. Torch then knows that it
   // overlaps the caller's own work.

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
 #include <system_error>
 
 #include "support/per_process.h"
@@ -15,9 +16,18 @@ namespace {
 constexpr Duration kLongestIdle = std::chrono::milliseconds(200);
 constexpr Duration kLongestClosing = std::chrono::seconds(2);
 
+auto& python_threads() { return per_process<std::array<PythonThread, 3>>(); }
+
 }  // namespace
 
-PythonThread& python_thread() { return per_process<PythonThread>(); }
+PythonThread& PythonThread::for_log() { return python_threads()[0]; }
+PythonThread& PythonThread::for_stacks() { return python_threads()[1]; }
+PythonThread& PythonThread::for_profile() { return python_threads()[2]; }
+
+void PythonThread::close_all() {
+  const py::gil_scoped_release no_gil;
+  for (PythonThread& each : python_threads()) each.close();
+}
 
 // Null if no thread can make the call.
 std::shared_ptr<PythonThread::Errand> PythonThread::enqueue(Call call) {
@@ -82,7 +92,6 @@ void PythonThread::run_first() {
 }
 
 void PythonThread::close() {
-  const py::gil_scoped_release no_gil;
   Lock lock(mutex_);
   is_closed_ = true;
   changed_.notify_all();

@@ -16,13 +16,17 @@ class PythonThread {
  public:
   using Call = std::function<void()>;
 
+  // Each has its own, so that a slow handler of the log holds up no other.
+  static PythonThread& for_log();
+  static PythonThread& for_stacks();
+  static PythonThread& for_profile();
+  // With the GIL held, before Python exits and would end a thread that asks for it.
+  static void close_all();
+
   // Does not block. The call may never be made.
   void post(Call call);
   // Returns false, and calls it off, unless the call begins within `patience`.
   bool run(Call call, Duration patience);
-
-  // With the GIL held, before Python exits and would end a thread that asks for it.
-  void close();
 
  private:
   enum class Stage { Queued, Running, Over };
@@ -33,6 +37,7 @@ class PythonThread {
   using Lock = std::unique_lock<std::mutex>;
 
   std::shared_ptr<Errand> enqueue(Call call);
+  void close();
   void serve();
   void run_first();
 
@@ -42,7 +47,5 @@ class PythonThread {
   bool has_thread_ = false;
   bool is_closed_ = false;
 };
-
-PythonThread& python_thread();
 
 }  // namespace perseus

@@ -226,6 +226,7 @@ std::unique_ptr<Handle> Rank::submit(Request request, py::object owners, bool wa
   auto handle =
       std::make_unique<Handle>(shared_from_this(), std::move(operation), std::move(owners), limit);
   if (wait) handle->wait();
+  range.end();
   return handle;
 }
 

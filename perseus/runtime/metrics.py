@@ -11,8 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from perseus import log
-from perseus.errors import SettingsError
-from perseus.runtime.paths import path_for
+from perseus.runtime import paths
 from perseus.runtime.stats import Stats, stats
 from perseus.transport import resources
 
@@ -42,16 +41,13 @@ def render(snapshot: Stats, labels: Mapping[str, object]) -> str:
 
 class MetricsFile:
     def __init__(self, given: str, rank: int, host: str) -> None:
-        """Raises SettingsError if the file cannot be written."""
-        self._path, self._labels = path_for(given, rank), {"rank": rank, "host": host}
-        self._is_closing, self._has_failed = threading.Event(), False
+        """Raises SettingsError for a bad path."""
+        self._path, self._labels = paths.path_for(given, rank), {"rank": rank, "host": host}
+        self._is_closing, self._has_failed = threading.Event(), True
         self._lock = threading.Lock()
-        try:
+        with paths.trying("PERSEUS_METRICS_FILE", given):
             self._write()
-        except OSError as error:
-            raise SettingsError(
-                f"PERSEUS_METRICS_FILE is {given!r}, which cannot be written: {error.strerror}"
-            ) from None
+            self._has_failed = False
         resources.start_thread("perseus-metrics", self._keep_writing)
 
     def _write(self) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Union
 
 from perseus import _core, settings
@@ -35,9 +36,10 @@ class Stats:
 
 
 _in_force: dict[str, Value] = {}
-# The optimizers that have taken part in the latest step, and whether it was their first.
-_in_step: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
-_known: weakref.WeakSet[object] = weakref.WeakSet()
+# Optimizers by id, since they need not be hashable: all, those of the latest step, and those whose
+# first step that is.
+_Optimizers = weakref.WeakValueDictionary[int, object]
+_known, _in_step, _new_in_step = _Optimizers(), _Optimizers(), _Optimizers()
 
 
 def stats() -> Stats:
@@ -69,9 +71,24 @@ def note_choice(field: str, value: Value) -> None:
 
 def note_step(optimizer: object) -> None:
     """Optimizers that take turns, or that wrap each other, make one step together."""
-    is_first = optimizer not in _known
-    _known.add(optimizer)
-    if not _in_step or optimizer in _in_step or (is_first and not any(_in_step.values())):
+    key = id(optimizer)
+    is_new = key not in _known
+    if not _in_step or key in _in_step or (is_new and not _new_in_step):
         _in_step.clear()
+        _new_in_step.clear()
         timeline.end_step(_core.note_step())
-    _in_step[optimizer] = is_first
+    _known[key] = _in_step[key] = optimizer
+    if is_new:
+        _new_in_step[key] = optimizer
+
+
+@contextlib.contextmanager
+def blocked(operation: str) -> Iterator[None]:
+    """Around a wait for other ranks that is not the core's."""
+    wait = _core.Wait(operation)
+    try:
+        yield
+    finally:
+        for each in timeline.recording():
+            each.end_wait(wait)
+        del wait  # a traceback may keep this frame

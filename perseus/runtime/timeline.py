@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Union
 
 from perseus import _core, settings
-from perseus.errors import SettingsError
+from perseus.runtime import paths
 
 AnyPath = Union[str, "os.PathLike[str]"]
 
@@ -25,16 +25,13 @@ def require_writable(path: AnyPath) -> None:
 def asked_for(chosen: settings.Settings, rank: int) -> tuple[str, bool] | None:
     """The file that this rank's variables name, and whether it is to cover all ranks."""
     field = "timeline_of_all" if chosen.timeline_of_all else "timeline"
-    path = getattr(chosen, field)
-    if rank != 0 or path in ("", "DYNAMIC"):
-        return None
-    try:
-        require_writable(path)
-    except OSError as error:
-        raise SettingsError(
-            f"{settings.variable_of(field)} is {path!r}, which cannot be written: {error.strerror}"
-        ) from None
-    return path, field == "timeline_of_all"
+    path, found = getattr(chosen, field), None
+    if path not in ("", "DYNAMIC"):
+        with paths.trying(settings.variable_of(field), path):  # any rank may be 0 after a reset
+            if rank == 0:
+                require_writable(path)
+                found = path, field == "timeline_of_all"
+    return found
 
 
 class Timeline:
@@ -50,7 +47,9 @@ class Timeline:
         if self._path == os.path.abspath(path) and self.core.is_on():
             return
         require_writable(path)
-        self.stop()
+        for each in _own_timelines():  # another job of this process may have the same file
+            if each is self or each._path == os.path.abspath(path):
+                each.stop()
         with open(path, "wb") as file:
             job = json.dumps(self._describe_job())
             self.core.start(file.fileno(), job, has_all_ranks, marks_cycles)
@@ -73,9 +72,12 @@ class Timeline:
         _started.discard(self)
 
 
+def _own_timelines() -> list[Timeline]:
+    return [each for each in _started if each._process_id == os.getpid()] if _started else []
+
+
 def recording() -> list[_core.Timeline]:
-    own = (each.core for each in _started if each._process_id == os.getpid()) if _started else ()
-    return [each for each in own if each.is_on()]
+    return [each.core for each in _own_timelines() if each.core.is_on()]
 
 
 def end_step(number: int) -> None:

@@ -35,11 +35,11 @@ def run(wants_stacks: bool, as_json: bool, once: bool, seconds: float) -> bool:
     """Returns whether there is a job."""
     jobs = client.ask_all(wants_stacks, seconds)
     if as_json:
-        print(json.dumps({"jobs": list(map(dataclasses.asdict, jobs))}, indent=2))
+        print(json.dumps({"jobs": list(map(dataclasses.asdict, jobs))}, indent=2), flush=True)
     elif not jobs:
         print("perseus status: no job of this user is running on this host", file=sys.stderr)
     elif once or wants_stacks or not sys.stdout.isatty():
-        print("\n".join(_show(jobs)))
+        print("\n".join(_show(jobs)), flush=True)
     else:
         _watch(jobs, seconds)
     return bool(jobs)

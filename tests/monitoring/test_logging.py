@@ -91,14 +91,15 @@ def test_the_level_is_the_variables_or_else_the_loggers(job, level, variable, ex
     assert job.run(work)[0] == expected
 
 
-def test_messages_show_after_a_configuration_that_disables_existing_loggers(job):
+def test_a_configuration_that_disables_existing_loggers_still_gets_the_messages(job):
     def work():
-        with records_of(None):
+        with records_of(None) as records:
             logging.getLogger("perseus").disabled = True  # as dictConfig does
             restart()
             logging.getLogger("perseus").disabled = False
+        return summary_of(records)
 
-    assert job.printed_by(job.run, work).count(START) == 1
+    assert job.run(work)[0][0][2].startswith(START)
 
 
 def test_a_python_warning_reaches_the_log_too(job):

@@ -11,6 +11,7 @@ from torch.profiler import ProfilerActivity, profile, schedule
 import perseus.torch.horovod as hvd
 from perseus.errors import MismatchError
 from perseus.torch.compat import profiler
+from perseus.torch.ops import profiling as ranges
 from support import stuck
 from support.front_ends import FRONT_ENDS, GRADIENT_BYTES, run_with
 from support.groups import run_in_group
@@ -129,6 +130,20 @@ def test_an_operation_may_outlast_the_profiler_or_fail(two_ranks, tmp_path):
         assert all(0 <= x.time_range.elapsed_us() < 60e6 for x in (*ours(first), *ours(second)))
 
     two_ranks.run(work)
+
+
+def test_what_a_signals_handler_raises_as_a_range_ends_is_not_lost(two_ranks):
+    def work():
+        with profiling() as found:
+            with (
+                mock.patch.object(ranges, "_end", side_effect=SystemExit),
+                pytest.raises(SystemExit),
+            ):
+                hvd.barrier()
+            hvd.barrier()
+        return names(found)
+
+    assert two_ranks.run(work) == [["perseus:barrier (0 bytes)"] * 2] * 2
 
 
 def test_only_the_active_steps_of_a_schedule_reach_python(two_ranks):

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as Ddp
 import perseus
 import perseus.torch.horovod as hvd
 from perseus.errors import SettingsError
+from perseus.runtime import stats
 from perseus.runtime.paths import path_for
 from support import stuck
 from support.front_ends import FRONT_ENDS, GRADIENT_BYTES, run_with
@@ -95,6 +96,29 @@ def test_the_bytes_sent_are_those_that_leave_the_host(pools, get_network, kind):
     sent = sum(x.bytes_sent for x, host in zip(found, shape.host_of_rank) if host == 0)
     assert 16 << 20 <= sent <= counted < 1.1 * sent
     assert sum(x.bytes_sent for x in found) == sum(x.bytes_received for x in found)
+
+
+def test_an_optimizer_need_not_be_hashable():
+    class Odd:
+        __hash__ = None
+
+    optimizer = Odd()
+    assert growth(lambda: [stats.note_step(optimizer) for _ in range(3)]).steps == 3
+
+
+def test_a_wait_in_ddps_broadcast_of_buffers_counts(pools, tmp_path):
+    def work():
+        model = Ddp(torch.nn.BatchNorm1d(2))
+        for _ in range(3):  # the second pass also waits to agree on its buckets
+            model(torch.rand(4, 2)).sum().backward()
+        if dist.get_rank() == 0:
+            stuck.asleep(tmp_path / "go")
+            time.sleep(0.7)
+        else:
+            (tmp_path / "go").touch()
+        return growth(lambda: model(torch.rand(4, 2))).seconds_waited
+
+    assert run_in_group(pools[TWO_RANKS].configure(), "gloo", work)[1] > 0.5
 
 
 def test_a_late_rank_is_waited_for_and_a_slow_link_is_exposed(pools, get_network, tmp_path):
@@ -225,12 +249,18 @@ def test_a_file_that_one_rank_cannot_write_stops_all_at_the_start(pools, tmp_pat
     assert (tmp_path / "pipe1").is_fifo()
 
 
-def test_a_folder_that_goes_away_draws_one_warning(pools, tmp_path):
+def test_a_folder_that_goes_away_draws_one_warning_and_stops_no_reset(pools, tmp_path):
+    def restart():
+        with environment(variables):
+            hvd.init()
+
     (folder := tmp_path / "folder").mkdir()
-    job = pools[TWO_RANKS].configure(PERSEUS_METRICS_FILE=str(folder / "m"))
+    variables = {"PERSEUS_METRICS_FILE": str(folder / "m"), "PERSEUS_TIMELINE": str(folder / "t")}
+    job = pools[TWO_RANKS].configure(**variables)
     job.forget_job()
     before = len(job.printed())
     folder.rename(tmp_path / "elsewhere")
     assert wait_until(lambda: job.processes.output[before:].count("cannot be updated") == 2, 30)
     assert job.run(lambda: (hvd.allreduce(torch.ones(1)).item(), hvd.shutdown())) == [(1, None)] * 2
     assert job.printed()[before:].count("cannot be updated: No such file") == 2
+    assert job.printed_by(job.run, restart).count("which cannot be written: No such file") == 3

@@ -4,11 +4,14 @@ import os
 import pty
 import re
 import select
+import shlex
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -22,7 +25,7 @@ from support import launchers, stuck
 from support.groups import process_group
 from support.hosts import Network
 from support.pool import Pool
-from support.processes import clean_environment, wait_until
+from support.processes import Processes, clean_environment, wait_until
 from support.training import OneOfTheRanks, network, sgd, train
 
 HOSTS = (0, 1, 0, 1, 2)
@@ -118,6 +121,29 @@ def test_stacks_are_grouped_and_show_a_stuck_rank(job, hosts, tmp_path, how, lat
     assert own[0] == f"rank {late}" and f" in {how}\n" in own[1]
     assert others[0] == {4: "ranks 0-3", 3: "ranks 0-2, 4", 0: "ranks 1-4"}[late]
     assert " in site\n" in others[1]
+
+
+def test_the_main_thread_is_found_among_many(job):
+    def work():
+        with ThreadPoolExecutor(120) as threads:
+            release = threading.Event()
+            for _ in range(120):
+                threads.submit(release.wait)
+            try:
+                return client.ask_all(True, 30)[0].ranks[hvd.rank()].stacks
+            finally:
+                release.set()
+
+    ((main, *others),) = job.collect(job.start([4], work))
+    assert main.is_main and any(x.endswith(" in work") for x in main.frames) and len(others) > 120
+
+
+def test_a_closed_pipe_and_a_narrow_encoding_are_no_errors(job, hosts, tmp_path):
+    with one_rank_stuck(job, hosts.hosts[0], tmp_path / "go", "asleep", 1, "\N{SNOWMAN}"):
+        command = shlex.join(hosts.hosts[0].command(*STATUS))
+        script = f"{command} | true; PYTHONIOENCODING=ascii {command}"
+        output = Processes([["sh", "-c", script]]).succeed()
+    assert "'\\u2603' (allreduce)" in output and "Error" not in output
 
 
 def test_a_name_cannot_command_the_terminal(job, hosts, tmp_path):

@@ -107,6 +107,20 @@ def test_ddp_in_subgroups_gives_a_file_for_each(pools, tmp_path):
         assert list(found) == ranks and all(map(tensors_of, found.values()))
 
 
+def test_a_second_job_of_the_process_takes_the_file_over(pools, tmp_path):
+    def work(step):
+        reduce("of the first job")
+
+    variables = {"PERSEUS_TIMELINE": str(tmp_path / "t.json")}
+    job = pools[TWO_RANKS].configure(**variables)
+    job.forget_job()
+    job.run(lambda: [reduce(f"early {index}") for index in range(300)])
+    run_with(job, "DDP", work, **variables)
+    job.run(lambda: hvd.shutdown())
+    for events in events_by_rank(tmp_path / "t.json").values():
+        assert {name[:21] for name in tensors_of(events)} == {"allreduce.DDP model 1"}
+
+
 PROGRAM = """
 import torch, perseus.torch.horovod as hvd
 hvd.init()

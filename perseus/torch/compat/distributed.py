@@ -177,6 +177,7 @@ def wrap_ddp(**wrappers: Callable[..., None]) -> None:
         "register_hook": "register_comm_hook",
         "register_builtin_hook": "_register_builtin_comm_hook",
         "stand_in": "_match_all_reduce_for_bwd_pass",
+        "sync_buffers": "_sync_buffers",
     }
     for key, name in methods.items():
         setattr(kind, name, _wrapped(getattr(kind, name), wrappers[key]))

@@ -85,6 +85,16 @@ def _stand_in(original: _Method, ddp: Any) -> None:
         original(ddp)
 
 
+def _sync_buffers(original: _Method, ddp: Any) -> None:
+    """With a BatchNorm, this is where the ranks wait for a slow one."""
+    if ddp not in _hooks:
+        return original(ddp)
+    from perseus.runtime import stats
+
+    with stats.blocked("DDP's broadcast of buffers"):
+        original(ddp)
+
+
 def _note_group() -> None:
     if not is_turned_off():
         from perseus.torch.ddp import unserved
@@ -107,4 +117,5 @@ def apply() -> None:
         register_hook=_register_comm_hook,
         register_builtin_hook=_register_builtin_comm_hook,
         stand_in=_stand_in,
+        sync_buffers=_sync_buffers,
     )
