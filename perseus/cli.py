@@ -7,10 +7,12 @@ import math
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from perseus import __version__
 from perseus.alias import imports, switch
 from perseus.check import report
+from perseus.report import command as report_command
 from perseus.status import command as status
 
 
@@ -52,6 +54,12 @@ def _parser() -> argparse.ArgumentParser:
         help="how long to wait for a rank's answer (default: %(default)g)",
     )
 
+    page = commands.add_parser("report", help="write a page on where a timeline's steps spend time")
+    page.add_argument("trace", type=Path, metavar="TRACE", help="the file of PERSEUS_TIMELINE")
+    page.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="the page (default: beside the trace)"
+    )
+
     alias = commands.add_parser("alias", help="make `import horovod` give Perseus")
     actions = alias.add_subparsers(dest="action", required=True)
     enable = actions.add_parser("enable", help="turn the alias on in this Python environment")
@@ -77,6 +85,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 0 if report.run(parsed.timeout) else 1
         if parsed.command == "status":
             return 0 if status.run(parsed.stacks, parsed.json, parsed.once, parsed.timeout) else 1
+        if parsed.command == "report":
+            return 0 if report_command.run(parsed.trace, parsed.output) else 1
         print(_alias(parsed))
     except switch.AliasError as error:
         print(f"perseus alias: {error}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""`perseus report`: a page that says where the time of a timeline's steps goes."""
