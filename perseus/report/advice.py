@@ -30,7 +30,7 @@ _LOCAL_STEPS = 50
 _FREE = "None."
 _UNSEEN = "None that showed in the loss of two language models."
 _PRICE_OF_BITS = {16: _UNSEEN, 8: _UNSEEN, 4: "It raised two language models' loss by 0.1 to 0.2%."}
-_REPLAYED = "Each bucket is replayed from when it was ready, at the link's measured rate,"
+_REPLAYED = "The buckets are replayed at the link's measured rate,"
 
 
 class Advice(NamedTuple):

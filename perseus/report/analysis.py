@@ -27,8 +27,7 @@ class Analysis:
 
     @property
     def is_on_nccl(self) -> bool:
-        loads = (load for cycle in self.link.cycles for load in (*cycle.crossing, *cycle.inside))
-        return any(each.transfer.on_nccl for each in loads)
+        return any(each.transfer.on_nccl for each in (*self.link.crossing, *self.link.inside))
 
     @property
     def host_count(self) -> int:

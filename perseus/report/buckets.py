@@ -7,6 +7,7 @@ import dataclasses
 import re
 from statistics import fmean
 
+from perseus.report.intervals import length
 from perseus.report.link import Link, Load
 from perseus.report.trace import Trace
 
@@ -41,8 +42,9 @@ class Row:
     parameters: tuple[str, ...]
     per_step: float
     sent: float
-    seconds: float  # with the time that lanes share divided among them
-    spans: list[tuple[float, float, float]]  # ready, begin and end, from the start of a cycle
+    duration: float
+    seconds: float  # its share, where lanes work side by side
+    spans: list[tuple[float, float, float]]  # submitted, begun and ended, from the start of a cycle
 
 
 def _name(kind: str, name: str) -> str:
@@ -52,7 +54,7 @@ def _name(kind: str, name: str) -> str:
 
 def tabulate(trace: Trace, link: Link) -> list[Row]:
     """In the order in which they start. The spans are those of the cycle of median length."""
-    by_length = sorted(link.cycles, key=lambda each: each.window.end - each.window.begin)
+    by_length = sorted(link.cycles, key=lambda each: length(each.window))
     shown = by_length[len(by_length) // 2]
     groups = collections.defaultdict(list)
     for cycle in link.cycles:
@@ -75,6 +77,7 @@ def tabulate(trace: Trace, link: Link) -> list[Row]:
                 trace.parameters.get((transfers[0].names, transfers[0].size), ()),
                 len(members) / link.step_count,
                 fmean(each.sent for each in transfers),
+                fmean(map(length, transfers)),
                 fmean(load.seconds for _, load in members),
                 [(x.submitted - zero, x.begin - zero, x.end - zero) for x in drawn],
             )

@@ -72,6 +72,8 @@ def why_no_advice(job: Analysis) -> str:
     times = job.times
     if not job.has_steps:
         return "No setting can be judged without steps."
+    if not (job.link.crossing or job.link.inside):
+        return "No setting can be judged: no collective of these steps goes through Perseus."
     if job.is_on_nccl and not job.link.crossing and not job.trace.ranks[1:]:
         return f"No setting can be judged: for NCCL that takes all ranks' hosts, from {_RECORD}."
     verdict = f"No setting would shorten a step by {LEAST_GAIN:.0%}"

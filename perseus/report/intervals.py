@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -42,10 +41,6 @@ class Cover:
     def within(self, *windows: Timed) -> float:
         return sum(length(part) for window in windows for part in self.parts(window))
 
-    def begin_of(self, moment: float) -> float:
-        """Of the unbroken stretch that `moment` is in."""
-        return self._begins[bisect.bisect_right(self._begins, moment) - 1]
-
 
 def length(interval: Timed) -> float:
     return interval.end - interval.begin
@@ -59,14 +54,15 @@ def shares(intervals: Sequence[Timed], amounts: Sequence[int]) -> list[float]:
     # Whole numbers, since a running sum of floats would not come back to zero.
     rates = [1 + int(amount / max(length(x), 1e-9)) for x, amount in zip(intervals, amounts)]
     edges = sorted(
-        itertools.chain.from_iterable(
-            ((each.begin, 1, index), (each.end, -1, index)) for index, each in enumerate(intervals)
-        )
+        edge
+        for index, each in enumerate(intervals)
+        if length(each) > 0
+        for edge in ((each.begin, 1, index), (each.end, -1, index))
     )
     found = [0.0] * len(intervals)
     last, total, per_rate = 0.0, 0, 0.0
     for moment, sign, index in edges:
-        per_rate = per_rate + (moment - last) / total if total > 0 else 0.0
-        found[index] -= sign * per_rate * rates[index] * (length(intervals[index]) > 0)
-        last, total = moment, total + sign * rates[index] * (length(intervals[index]) > 0)
+        per_rate = per_rate + (moment - last) / total if total else 0.0
+        found[index] -= sign * per_rate * rates[index]
+        last, total = moment, total + sign * rates[index]
     return found

@@ -13,6 +13,7 @@ from perseus.report.intervals import Cover, length, shares
 from perseus.report.trace import Interval, Rank, Trace, Transfer
 
 _SMALL_BYTES = 4096  # their time is latency
+_CLOCK_ERROR = 1e-4  # by which a wait may seem to end before its transfer
 
 
 class Load(NamedTuple):
@@ -51,7 +52,7 @@ class Cycle:
             while queue and queue[0].ready < stall.end:
                 load = queue.popleft()
                 free_at = max(free_at, min(load.ready, stall.begin) - saved) + load.seconds
-                under_way.append((load.transfer.end, free_at))
+                under_way.append((load.transfer.end - _CLOCK_ERROR, free_at))
             if awaited := [now for then, now in under_way if then <= stall.end]:
                 saved = max(stall.end - max(stall.begin - saved, *awaited), 0.0)
                 under_way = [each for each in under_way if each[0] > stall.end]
@@ -66,6 +67,10 @@ class Link:
     @property
     def crossing(self) -> list[Load]:
         return [load for cycle in self.cycles for load in cycle.crossing]
+
+    @property
+    def inside(self) -> list[Load]:
+        return [load for cycle in self.cycles for load in cycle.inside]
 
     @property
     def busy(self) -> float:
@@ -104,8 +109,8 @@ def _of_host(own: list[Transfer], neighbours: Sequence[Rank], window: Interval) 
 def _loads(transfers: list[Transfer], passes: list[Interval], latency: float) -> list[Load]:
     busy, loads = Cover(transfers), []
     for one, seconds in zip(transfers, shares(transfers, [x.sent or x.size for x in transfers])):
-        # It may have been submitted early, to wait for another rank. The link was idle then.
-        ready = min(max(one.submitted, busy.begin_of(one.begin)), one.begin)
+        # While the link was busy it queued. For the rest of its delay it waited for other ranks.
+        ready = one.begin - busy.within(Interval(min(one.submitted, one.begin), one.begin))
         on_network = length(one) if one.on_nccl else min(one.on_network, length(one))
         for_bytes = seconds * (on_network - latency) / length(one) if on_network > latency else 0.0
         backward = next((each for each in reversed(passes) if each.begin <= one.submitted), None)

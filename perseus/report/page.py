@@ -44,7 +44,7 @@ def _advice(job: Analysis, advice: Sequence[Advice]) -> Iterator[str]:
         return
     rows = (
         (
-            tag("code", each.change),
+            each.change,
             f"{each.bound} {duration(each.step)}",
             f"{job.times.step / each.step:.2f}x",
             each.price,
@@ -119,16 +119,17 @@ def _transfer_table(job: Analysis, name: str, rows: Sequence[buckets.Row], most:
             units.size(row.size) if row.size else "-",
             _name(row.wire or "-"),
             units.size(row.sent) if row.sent else "-",
+            duration(row.duration),
             duration(row.seconds),
             units.bandwidth(row.size, row.seconds),
             units.link_rate(row.sent, row.seconds),
             charts.bar(spans, whole),
         )
 
-    longest = sorted(range(len(rows)), key=lambda x: -rows[x].seconds * rows[x].per_step)[:most]
+    longest = sorted(range(len(rows)), key=lambda x: -rows[x].duration * rows[x].per_step)[:most]
     headings = (
         *("Name", "In a step" if job.has_steps else "Count", "Size", "Format", "Sent", "Time"),
-        *("Bandwidth", "On the link"),
+        *("Share", "Bandwidth", "On the link"),
         join(charts.key("waited", "Queued "), charts.key("exposed", "Moving")),
     )
     drawn = table(name, headings, (cells(rows[index]) for index in sorted(longest)))
@@ -142,9 +143,9 @@ def _transfers(job: Analysis) -> Iterator[str]:
     if of_gradients := [each for each in rows if each.is_bucket]:
         yield _transfer_table(job, "transfers buckets", of_gradients, _MOST_BUCKETS)
         yield _note(
-            f"As rank {job.balance.slowest.rank.number} sees them. Bandwidth is the uncompressed "
-            "size over the time. Sent is what leaves the host, and gives the rate on the link. "
-            "Buckets that move at once share that time out. The bars span one typical "
+            f"As rank {job.balance.slowest.rank.number} sees them. Transfers that move at once "
+            "divide that time into shares. Bandwidth is the uncompressed size over the share, and "
+            "the rate on the link is what the host sends over it. The bars span one typical "
             f"{'step' if job.sample.period == 1 else f'cycle of {job.sample.period} steps'}."
         )
     else:

@@ -78,8 +78,7 @@ def _field(source: dict[str, Any], key: str, kind: Any, default: object = None) 
 
 
 def _seconds(source: dict[str, Any], key: str, default: object = None) -> float:
-    nanoseconds: int = round(_field(source, key, (int, float), default) * 1000)
-    return nanoseconds / 1e9
+    return float(_field(source, key, (int, float), default)) / 1e6
 
 
 def _texts(source: dict[str, Any], key: str) -> tuple[str, ...]:
