@@ -47,11 +47,13 @@ def _replayed(job: Analysis, change: Change) -> float:
 
 def _even_ranks(job: Analysis) -> Iterator[Advice]:
     if slow := [each.rank.number for each in job.balance.stragglers]:
+        usual, link = job.balance.usual.times, job.link
+        buckets = sum(x.seconds for x in link.crossing if is_of_reducer(x)) / link.step_count
         yield Advice(
             f"Speed up {shorten(list_ranks(slow), 60)}",
-            max(job.times.step - job.balance.excess, job.link.busy),
+            max(job.times.step - job.balance.excess, usual.work - usual.backward + buckets),
             "None. It is no setting: look at the data, the device and the host's other processes.",
-            "The step less the slowest rank's extra work, but no less than the link is busy.",
+            "The step less the slowest rank's extra work, as far as the link keeps up.",
         )
 
 

@@ -106,15 +106,22 @@ def _of_host(own: list[Transfer], neighbours: Sequence[Rank], window: Interval) 
     return merged
 
 
+def _for_bytes(one: Transfer, seconds: float, latency: float) -> float:
+    if seconds <= 0:
+        return 0.0
+    # The link rests only while all the lanes that share it do other work, such as encoding.
+    elsewhere = 0.0 if one.on_nccl else max(1 - one.on_network / length(one), 0.0)
+    lanes = length(one) / seconds
+    return seconds * max(1 - elsewhere**lanes - latency / length(one), 0.0)
+
+
 def _loads(transfers: list[Transfer], passes: list[Interval], latency: float) -> list[Load]:
     busy, loads = Cover(transfers), []
     for one, seconds in zip(transfers, shares(transfers, [x.sent or x.size for x in transfers])):
         # While the link was busy it queued. For the rest of its delay it waited for other ranks.
         ready = one.begin - busy.within(Interval(min(one.submitted, one.begin), one.begin))
-        on_network = length(one) if one.on_nccl else min(one.on_network, length(one))
-        for_bytes = seconds * (on_network - latency) / length(one) if on_network > latency else 0.0
         backward = next((each for each in reversed(passes) if each.begin <= one.submitted), None)
-        loads.append(Load(one, ready, seconds, for_bytes, backward))
+        loads.append(Load(one, ready, seconds, _for_bytes(one, seconds, latency), backward))
     return loads
 
 

@@ -47,11 +47,6 @@ def full_period(trace: Trace) -> int:
     return max(trace.count_of("PERSEUS_ACCUMULATE_N_STEPS"), local_steps, 1)
 
 
-def _layout(rank: Rank, window: Interval) -> tuple[int, frozenset[str]]:
-    buckets = [each for each in beginning_in(rank.transfers, window) if each.role == "gradients"]
-    return sum(len(each.names) for each in buckets), frozenset(each.wire for each in buckets)
-
-
 def _end_of_tuning(rank: Rank) -> float:
     """The ranks pool their times after each turn."""
     turns = (x.end for x in rank.transfers if any(name.endswith(".tuning") for name in x.names))
@@ -79,9 +74,12 @@ def choose(trace: Trace) -> Sample:
     is_tuning = len(tuned) < min(_FEWEST_AFTER_TUNING, len(cycles))
     cycles = cycles if is_tuning else tuned
 
+    # By when they were submitted, since those of local steps may begin in the next step.
+    buckets = sorted(x._replace(begin=x.submitted) for x in rank.transfers if x.role == "gradients")
     alike = collections.defaultdict(list)
     for first, window in cycles.items():
-        alike[_layout(rank, window)].append(first)
+        own = beginning_in(buckets, window)
+        alike[sum(len(x.names) for x in own), frozenset(x.wire for x in own)].append(first)
     usual = max(alike.values(), key=lambda starts: (len(starts), starts[-1]))
     usual.sort(key=lambda first: length(cycles[first]))
     quarter = (len(usual) + 1) // 4

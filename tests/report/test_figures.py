@@ -101,6 +101,17 @@ def test_time_that_is_not_on_the_network_does_not_shrink(page_of):
     assert page.estimates[EIGHT_BITS] == 20 + 65 + 34 + 5
 
 
+def test_a_straggler_gains_only_what_the_link_allows(tmp_path):
+    """Rank 1 is slow in backward, which the link's 130 ms hide in part."""
+    slow = JOB.but(buckets=((60, 1_280_000), (60, 1_280_000)))
+    events = timeline([slow] * 12)
+    for each in events:
+        if (each["pid"], each["name"], each["ph"]) == (1, "wait", "b"):
+            each["ts"] -= 100_000
+    page = report(write(tmp_path / "trace.json", events))
+    assert page.step == 205 and page.estimates["Speed up rank 1"] == 10 + 130 + 5
+
+
 def test_latency_does_not_shrink(page_of):
     page = page_of(JOB.but(buckets=((10, 1280), (10, 1280)), bytes_per_ms=10))
     assert list(page.estimates) == ["PERSEUS_ACCUMULATE_N_STEPS=2", "PERSEUS_LOCAL_STEPS=50"]
