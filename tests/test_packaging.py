@@ -63,6 +63,7 @@ def test_a_wheel_built_from_the_sdist(repository, tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     files = zipfile.ZipFile(wheel).namelist()
     assert "perseus/py.typed" in files
+    assert "perseus/report/style.css" in files
     assert not [name for name in files if name.startswith("horovod")]
     assert [name.split(".")[0] for name in files if ".so" in name] == ["perseus/_core"]
     libraries = run("ldd", install_and_train(wheel, tmp_path))

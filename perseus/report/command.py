@@ -34,6 +34,6 @@ def run(source: Path, target: Path | None) -> bool:
     except OSError as error:
         return _fail("write", target, error.strerror)
     verdict = [findings.about_advice(job, each) for each in found] or [findings.why_no_advice(job)]
-    for line in (*findings.summary(job), *verdict, *findings.caveats(job), f"Wrote {target}"):
-        print(printable(line))
+    lines = *findings.summary(job), *verdict, *findings.caveats(job), f"Wrote {target}"
+    sys.stdout.write("".join(f"{printable(each)}\n" for each in lines))
     return True

@@ -134,7 +134,7 @@ def test_damage_gives_a_page_or_one_line(path, capsys, seed):
     for _ in range(60):
         events = copy.deepcopy([x for x in whole if x["ph"] == "M" or draw.random() > seed / 4])
         place = draw.choice(events)
-        while isinstance(place[key := draw.choice(list(place))], dict) and place[key]:
+        while isinstance(place[(key := draw.choice(list(place)))], dict) and place[key]:
             place = place[key]
         place[key] = draw.choice(values)
         codes.add(code := cli.main(["report", str(write(path, events))]))

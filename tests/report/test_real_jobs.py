@@ -58,8 +58,8 @@ def recorded(path, program, *arguments, **options):
 def test_the_estimate_for_8_bits_is_within_a_fifth(pools, get_network, tmp_path, variables):
     """In 8 bits the link takes 280 ms a step, beside which a busy machine's delays are small."""
     path, pool = tmp_path / "trace.json", pools[TWO_HOSTS]
-    first, second = get_network().hosts[:2]
-    with first.slowed("8mbit", "8kb"), second.slowed("8mbit", "8kb"):
+    # With a queue each way, acknowledgements wait behind data, and steps vary by a third.
+    with get_network().hosts[0].slowed("8mbit", "8kb", "1s", each_way=False):
         before = pool.configure(**variables).run(recorded, path, train, 256)[0]
         after = pool.configure(PERSEUS_WIRE_BITS="8").run(train, 256)[0]
     page = report(path)

@@ -67,9 +67,11 @@ class Host:
         return len(_ip(f"netns exec {self.namespace} ss -KtnH {leaving}").splitlines())
 
     @contextlib.contextmanager
-    def slowed(self, rate="8mbit", burst="32kb", queue="50ms"):
-        """Each way. At the usual 1 MB/s, a transfer is nearly always half done."""
-        ends = {self.namespace: "eth0", self._switch: f"{self.name}-eth0"}
+    def slowed(self, rate="8mbit", burst="32kb", queue="50ms", each_way=True):
+        """At the usual 1 MB/s, a transfer is nearly always half done."""
+        ends = {self.namespace: "eth0"}
+        if each_way:
+            ends[self._switch] = f"{self.name}-eth0"
         for namespace, device in ends.items():
             shape = f"tbf rate {rate} burst {burst} latency {queue}"
             _ip(f"netns exec {namespace} tc qdisc add dev {device} root {shape}")
