@@ -28,12 +28,12 @@ def main() -> None:
             on_this_host, arguments.ranks, "checkpoint_rank.py", sizes, arguments.deadline
         )
     medians = {name: statistics.median(seconds) for name, seconds in figures.items()}
-    copy = medians["one copy into new memory"]
+    copies = [each for name, each in medians.items() if name.startswith("one copy")]
     rows = [
-        [name, str(len(figures[name])), f"{1000 * each:.1f}", f"{each / copy:.2f}"]
+        [name, str(len(figures[name])), f"{1000 * each:.1f}", *(f"{each / x:.2f}" for x in copies)]
         for name, each in medians.items()
     ]
-    print(table(["what", "times", "median, ms", "in copies"], rows))
+    print(table(["what", "times", "median, ms", "in copies to new memory", "to used memory"], rows))
 
 
 if __name__ == "__main__":

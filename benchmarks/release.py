@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SECONDS_PER_TURN = 0.15
 WORKS = [
     *(f"allreduce {size}" for size in ("4 B", "64 KiB", "1 MiB", "64 MiB")),
+    "tensors 400",
     *(f"{kind} {model}" for kind in ("step", "ddp") for model in ("wide", "deep", "transformer")),
     *(f"{kind} {model}" for kind in ("clipped", "sharded") for model in ("deep", "transformer")),
 ]

@@ -47,6 +47,8 @@ def main(address: str) -> None:
         kind, _, argument = work.partition(" ")
         if kind == "allreduce":
             return measure.allreduce(sides["step"], argument)
+        if kind == "tensors":
+            return measure.tensors(sides["step"], argument)
         if kind in ("step", "ddp"):
             return measure.step(sides[kind], argument)
         return Training(sides[kind], argument).ready(None)

@@ -28,8 +28,10 @@ Exchanger::Exchanger(Network& network, int tag, size_t capacity, Watch& watch)
 Exchanger::Exchange Exchanger::start(const std::vector<Transfer>& ranges) {
   transfers_.clear();
   for (const auto& [peer, is_send, offset, bytes] : ranges) {
-    (is_send ? meter().bytes_sent : meter().bytes_received) += bytes;
-    if (is_send) traffic_.bytes_sent += bytes;
+    if (watch_.is_on_another_host(peer)) {
+      (is_send ? meter().bytes_sent : meter().bytes_received) += bytes;
+      if (is_send) traffic_.bytes_sent += bytes;
+    }
     for (size_t at = 0; at < bytes; at += Transfer::kMostBytes) {
       transfers_.push_back(
           {peer, is_send, offset + at, std::min(Transfer::kMostBytes, bytes - at)});

@@ -31,6 +31,7 @@ class Watch {
 
   Duration timeout() const { return timeout_; }
   const Health& health() const { return health_; }
+  bool is_on_another_host(int peer) const { return job_.host_of(peer) != job_.host(); }
 
   // Once the transfers have started. Returns the question for each.
   std::vector<Inquiry> note_started(int tag, const std::vector<Transfer>& transfers);

@@ -110,7 +110,8 @@ def caveats(job: Analysis) -> Iterator[str]:
     if job.is_on_nccl:
         yield (
             "These are the host's times, and with NCCL it runs ahead of the GPU. Its waits for "
-            "the GPU count as own work, and a bucket's time includes NCCL's wait for its inputs."
+            "the GPU's own kernels count as own work, and the default stream's waits for a "
+            "collective as exposed."
         )
 
 

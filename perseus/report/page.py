@@ -169,7 +169,8 @@ def _steps(job: Analysis) -> Iterator[str]:
 
 def render(title: str, job: Analysis, advice: Sequence[Advice]) -> str:
     trace = job.trace
-    facts = [f"{count(len(trace.ranks), 'rank')} on {count(job.host_count, 'host')}"]
+    ranks, hosts = trace.rank_count or len(trace.ranks), trace.host_count or job.host_count
+    facts = [f"{count(ranks, 'rank')} on {count(hosts, 'host')}"]
     facts += [count(len(job.sample.rank.steps), "step"), f"Perseus {shorten(trace.version)}"]
     settings = ((_name(name), _name(str(value))) for name, value in sorted(trace.settings.items()))
     body = [

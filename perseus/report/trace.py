@@ -58,6 +58,9 @@ class Trace:
 
     ranks: list[Rank] = dataclasses.field(default_factory=list)
     version: str = ""  # none in the earlier format, which has only rank 0's transfers
+    # Of the job. The timeline may have fewer.
+    rank_count: int = 0
+    host_count: int = 0
     settings: dict[str, object] = dataclasses.field(default_factory=dict)
     # By a bucket's names and size.
     parameters: dict[tuple[tuple[str, ...], int], tuple[str, ...]] = dataclasses.field(
@@ -138,6 +141,8 @@ class _Reader:
             _field(args, "start_time_since_epoch_in_micros", int)
             job = _field(args, "job", dict, {})
             self.trace.version = _field(job, "version", str, "")
+            self.trace.rank_count = _field(job, "ranks", int, 0)
+            self.trace.host_count = _field(job, "hosts", int, 0)
             self.trace.settings = _field(job, "settings", dict, {})
         if pid in self._ranks:
             raise ValueError(f"two ranks have the pid {pid}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import secrets
 import socket
@@ -76,8 +77,13 @@ def _core_options(given: settings.Settings, cores: int) -> _core.Options:
     return options
 
 
-def _describe_job() -> dict[str, object]:
-    return {"version": __version__, "settings": stats.stats().settings}
+def _describe_job(placement: Placement) -> dict[str, object]:
+    return {
+        "version": __version__,
+        "ranks": placement.size,
+        "hosts": len(placement.hosts),
+        "settings": stats.stats().settings,
+    }
 
 
 class _Startup:
@@ -174,7 +180,7 @@ class _Startup:
             self._rendezvous,
             network,
             Communicators(engine, placement, self._settings),
-            Timeline(engine, _describe_job),
+            Timeline(engine, functools.partial(_describe_job, placement)),
             labels,
             gpu,
             metrics,

@@ -84,7 +84,9 @@ def test_optimizers_that_take_turns_make_one_step(pools, accumulated):
     assert run_in_group(job, "gloo", work, **variables) == [[6, 6]] * 2
 
 
-@pytest.mark.parametrize("kind", ["TCP, two levels", "Gloo, two levels", "MPI, two levels"])
+@pytest.mark.parametrize(
+    "kind", ["TCP, two levels", "TCP, flat", "Gloo, two levels", "MPI, two levels"]
+)
 def test_the_bytes_sent_are_those_that_leave_the_host(pools, get_network, kind):
     shape, variables = CONFORMANCE[kind]
     job, found = pools[shape].configure(**variables), []
