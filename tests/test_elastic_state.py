@@ -9,6 +9,7 @@ import torch
 
 import perseus.torch.horovod as hvd
 from perseus.torch.horovod.elastic import state as handlers
+from perseus.torch.optim import ShardedOptimizer
 from support.feed import Feed, assert_all_close, gradients_at
 from support.jobs import THREE_RANKS, TWO_RANKS
 from support.pool import on_every_rank
@@ -110,6 +111,25 @@ def test_a_handler_of_ones_own():
     assert calls == [("save", "new"), ("sync", "new")]
     with pytest.raises(NotImplementedError, match="Handler does not define restore"):
         state.restore()
+
+
+@on_every_rank
+def test_a_sharded_optimizer_keeps_the_rate_that_a_reset_callback_sets():
+    model, rates = network(), []
+    optimizer = ShardedOptimizer(torch.optim.Adam(model.parameters(), 1), model.named_parameters())
+
+    @hvd.elastic.run
+    def step(state):
+        rates.append(optimizer.param_groups[0]["lr"])
+        train(OneOfTheRanks(), model, optimizer, [0])
+        if len(rates) == 1:
+            state.on_hosts_updated(0, 2)
+        state.commit()
+
+    state = hvd.elastic.TorchState(model, optimizer)
+    state.register_reset_callbacks([lambda: optimizer.param_groups[0].update(lr=2)])
+    step(state)
+    assert rates == [1, 2]
 
 
 @on_every_rank

@@ -127,7 +127,10 @@ class OptimizerStateHandler(StateDictHandler):
 
     def sync(self) -> None:
         if (shards := _shards_of(self.value)) and shards.is_of_an_earlier_job:
+            groups = [dict(each) for each in self.value.param_groups]
             super().restore()  # what was saved is whole
+            for group, newer in zip(self.value.param_groups, groups):
+                group.update(newer)  # a reset callback may have changed the learning rate
         broadcast_optimizer_state(self.value, root_rank=0)
         self._residuals.sync(self._reducer())
 
