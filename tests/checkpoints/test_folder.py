@@ -77,9 +77,8 @@ def test_any_cut_and_any_changed_bit_is_noticed(job, folder, tmp_path):
         flipped[place] ^= 1 << dice.randrange(8)
         for damaged in (data[:place], flipped, data + b"\0"):
             path.write_bytes(damaged)
-            with pytest.raises((files.DamagedError, files.CheckpointError)) as caught:
+            with pytest.raises(files.DamagedError):
                 files.read(path)
-            assert caught.type is files.DamagedError or place == len("perseus checkpoint ")
 
 
 @pytest.mark.parametrize("limit", [None, 5_000_001])
@@ -104,13 +103,14 @@ class Trap:
         return os._exit, (1,)
 
 
-@pytest.mark.parametrize("how", ["empty", "cut", "overwritten"])
+@pytest.mark.parametrize("how", ["empty", "cut", "overwritten", "format"])
 def test_a_damaged_one_is_skipped_and_does_not_push_the_whole_one_out(job, folder, how):
     newest = folder / names(2)[0]
     data, trap = newest.read_bytes(), pickle.dumps(Trap())
     start = data.index(b"}\n") + 2 + 8
     overwritten = data[:start] + trap + data[start + len(trap) :]
-    newest.write_bytes({"empty": b"", "cut": data[:-50], "overwritten": overwritten}[how])
+    damaged = {"empty": b"", "cut": data[:-50], "overwritten": overwritten}
+    newest.write_bytes({**damaged, "format": data.replace(b"1", b"3", 1)}[how])
     printed = job.printed_by(lambda: assert_starts(job, 1, until=4))
     assert printed.count(f"warning: skipping the checkpoint {newest} on host") == 1
     assert sorted(os.listdir(folder)) == names(1, 2, 3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
@@ -19,9 +20,11 @@ from perseus.torch.horovod.elastic.checkpoints.direct import DirectOutput
 Header = dict[str, Any]
 
 FORMAT = 1
+_OWN_FIRST_LINE = b"perseus checkpoint %d\n" % FORMAT
 _FIRST_LINE = re.compile(rb"perseus checkpoint ([1-9]\d{0,8})\n")
 _LONGEST_FIRST_LINE, _LONGEST_HEADER = 32, 1 << 28
 _CHECKSUM_BYTES = 4
+_CHECKSUM_OF_A_WHOLE_FILE = 0x2144DF1C  # the CRC-32 of any bytes and their own CRC-32
 _CHUNK_BYTES = 4 << 20  # what is summed is still in the cache when it is copied
 
 
@@ -31,7 +34,7 @@ class DamagedError(Exception):
 
 def write(fd: int, header: Header, pieces: Iterable[torch.Tensor]) -> None:
     """Returns once it is on the disk. `read` cuts the bytes as `header["sections"]` says."""
-    start = f"perseus checkpoint {FORMAT}\n{json.dumps(header)}\n".encode()
+    start = _OWN_FIRST_LINE + f"{json.dumps(header)}\n".encode()
     file, checksum = DirectOutput(fd), 0
     for data in itertools.chain([memoryview(start)], (each.numpy().data for each in pieces)):
         for first in range(0, len(data), _CHUNK_BYTES):
@@ -42,6 +45,14 @@ def write(fd: int, header: Header, pieces: Iterable[torch.Tensor]) -> None:
     file.finish()
 
 
+def _is_rest_of_own_format(file: BinaryIO) -> bool:
+    """Whether what follows the first line was written after this format's, by its checksum."""
+    checksum = zlib.crc32(_OWN_FIRST_LINE)
+    for chunk in iter(functools.partial(file.read, _CHUNK_BYTES), b""):
+        checksum = zlib.crc32(chunk, checksum)
+    return checksum == _CHECKSUM_OF_A_WHOLE_FILE
+
+
 def _read_header(file: BinaryIO) -> tuple[Header, int]:
     """With the checksum so far."""
     first = file.readline(_LONGEST_FIRST_LINE)
@@ -49,6 +60,8 @@ def _read_header(file: BinaryIO) -> tuple[Header, int]:
     if not found:
         raise DamagedError("does not begin as a checkpoint does")
     if int(found[1]) > FORMAT:
+        if _is_rest_of_own_format(file):
+            raise DamagedError("has a damaged format number")
         raise CheckpointError(
             f"it is of format {int(found[1])}, from a newer Perseus; this one reads format {FORMAT}"
         )
