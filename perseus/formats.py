@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import enum
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -70,10 +71,27 @@ def choice(kind: type[enum.Enum]) -> Format:
     return Format(f"{', '.join(most)} or {last}", parse)
 
 
+_bases = [""]  # the last is the folder that relative paths start from, or "" for the current one
+
+
+@contextlib.contextmanager
+def paths_from(folder: str) -> Iterator[None]:
+    """For all threads, and without changing the current folder."""
+    _bases.append(folder)
+    try:
+        yield
+    finally:
+        _bases.pop()
+
+
+def located(path: str) -> str:
+    return os.path.join(_bases[-1], path)
+
+
 def _parse_file(text: str) -> str:
-    if not os.path.isfile(text):
+    if not os.path.isfile(located(text)):
         raise ValueError(text)
-    return os.path.abspath(text)
+    return os.path.abspath(located(text))
 
 
 def or_word(form: Format, word: str) -> Format:
@@ -95,5 +113,5 @@ def numbered(accepts: str, *values: Any) -> Format:
 FLAG = switch("0 or 1 (or true/false, on/off, yes/no)", bool)
 INTERFACES = Format("interface names, separated by commas", _parse_names)
 SECONDS = number(0, 1e9)
-FOLDER = Format("a path", lambda text: os.path.abspath(os.path.expanduser(text)))
+FOLDER = Format("a path", lambda text: os.path.abspath(located(os.path.expanduser(text))))
 PATH = Format("the path of a file that exists", _parse_file)

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from perseus import log
+from perseus.formats import located
 from perseus.runtime import paths
 from perseus.runtime.stats import Stats, stats
 from perseus.transport import resources
@@ -42,7 +43,8 @@ def render(snapshot: Stats, labels: Mapping[str, object]) -> str:
 class MetricsFile:
     def __init__(self, given: str, rank: int, host: str) -> None:
         """Raises SettingsError for a bad path."""
-        self._path, self._labels = paths.path_for(given, rank), {"rank": rank, "host": host}
+        self._path = paths.path_for(located(given), rank)
+        self._labels = {"rank": rank, "host": host}
         self._is_closing, self._has_failed = threading.Event(), True
         self._lock = threading.Lock()
         with paths.trying("PERSEUS_METRICS_FILE", given):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Union
 
 from perseus import _core, settings
+from perseus.formats import located
 from perseus.runtime import paths
 
 AnyPath = Union[str, "os.PathLike[str]"]
@@ -29,8 +30,8 @@ def asked_for(chosen: settings.Settings, rank: int) -> tuple[str, bool] | None:
     if path not in ("", "DYNAMIC"):
         with paths.trying(settings.variable_of(field), path):  # any rank may be 0 after a reset
             if rank == 0:
-                require_writable(path)
-                found = path, field == "timeline_of_all"
+                require_writable(located(path))
+                found = located(path), field == "timeline_of_all"
     return found
 
 

@@ -224,6 +224,38 @@ def test_only_the_last_host_has_the_folder(job, pools, folder, tmp_path, others)
     assert not list(tmp_path.glob("*.ckpt"))
 
 
+def test_relative_paths_stay_where_they_were_through_a_reset(pools, tmp_path):
+    paths = {"PERSEUS_CHECKPOINT_DIR": "a b/", "PERSEUS_METRICS_FILE": "m", "PERSEUS_TIMELINE": "t"}
+
+    @hvd.elastic.run
+    def move_and_reset(state):
+        if not state.has_moved:
+            os.chdir("elsewhere")
+            state.has_moved = True
+            state.on_hosts_updated(0, 2)
+        state.commit()
+
+    def run():
+        before, state = os.getcwd(), hvd.elastic.ObjectState(has_moved=False)
+        hvd.shutdown()
+        os.chdir(tmp_path)
+        try:
+            with environment(paths):
+                hvd.init()
+                move_and_reset(state)
+                move_and_reset(state)
+        finally:
+            hvd.shutdown()
+            os.chdir(before)
+
+    (tmp_path / "elsewhere").mkdir()
+    pool = pools[ONE_RANK].configure()
+    pool.forget_job()
+    pool.run(run)
+    assert sorted(os.listdir(tmp_path)) == ["a b", "elsewhere", "m", "t"]
+    assert not os.listdir(tmp_path / "elsewhere")
+
+
 def test_commits_go_on_while_the_disk_hangs_and_do_not_change_what_is_written(pools, folder):
     def run():
         may_write, write = threading.Event(), files.write

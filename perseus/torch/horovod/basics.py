@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from perseus import formats
 from perseus.errors import HorovodInternalError
 from perseus.runtime import current, elastic
 from perseus.strategy import Strategy
@@ -25,6 +27,7 @@ from perseus.torch.optim import grad_scaling
 from perseus.torch.reducer import loss_scale
 
 _last_arguments: tuple[Any, Any] = None, None
+_last_folder = ""
 
 
 def init(comm: Any = None, process_sets: Any = None, *, strategy: Strategy | None = None) -> None:
@@ -41,7 +44,7 @@ def init(comm: Any = None, process_sets: Any = None, *, strategy: Strategy | Non
     if isinstance(process_sets, str) and process_sets.lower() == "dynamic":
         process_sets = None
         os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
-    global _last_arguments
+    global _last_arguments, _last_folder
     if strategy is not None:
         if is_initialized():
             raise ValueError("the job is running, and its settings cannot change: call shutdown()")
@@ -52,6 +55,8 @@ def init(comm: Any = None, process_sets: Any = None, *, strategy: Strategy | Non
         comm,
         list(process_sets) if isinstance(process_sets, Iterable) else process_sets,
     )
+    with contextlib.suppress(OSError):  # it may have been deleted
+        _last_folder = os.getcwd()
     _start(*_last_arguments)
 
 
@@ -78,7 +83,8 @@ def _start(comm: Any, process_sets: Any) -> None:
 def restart() -> None:
     """A newcomer to an elastic job calls `init` as the survivors once did."""
     shutdown()
-    _start(*_last_arguments)
+    with formats.paths_from(_last_folder):
+        _start(*_last_arguments)
 
 
 def shutdown() -> None:
