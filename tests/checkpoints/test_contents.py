@@ -18,6 +18,7 @@ from perseus.torch.optim import ShardedOptimizer, mixed_precision
 from support import gpu
 from support.feed import Feed, assert_all_close, gradients_at
 from support.jobs import THREE_RANKS, TWO_RANKS, on_hosts
+from support.pool import environment
 from support.reference import bits
 from support.restarts import as_a_new_program, with_folder
 from support.training import loss_of, network
@@ -220,6 +221,29 @@ def test_each_state_of_a_program_has_checkpoints_of_its_own(job):
 
     assert job.run(program) == [[0, 0, 1]] * 2
     assert job.run(program) == [[101, 10, 102]] * 2
+
+
+def test_a_state_is_written_by_all_ranks_after_a_reset_in_an_inner_function(pools, tmp_path):
+    def run():
+        @hvd.elastic.run
+        def inner(state):
+            if state.is_first:
+                state.is_first = False
+                state.on_hosts_updated(0, 2)
+            state.commit()
+
+        def change(state):
+            state.commit()
+            inner(hvd.elastic.ObjectState(is_first=True))
+            state.count = 1
+
+        with environment(variables):  # which a reset reads again
+            commit_after(change, hvd.elastic.ObjectState(count=0))
+        assert resumed(hvd.elastic.ObjectState(count=0)).count == 1
+
+    variables = {"PERSEUS_CHECKPOINT_DIR": str(tmp_path), **SETTINGS["downsampling"]}
+    job = pools[TWO_RANKS].configure(**variables)
+    assert "only one rank's residuals" not in job.printed_by(job.run, run)
 
 
 def test_a_tensor_may_grow_but_must_start_alike(job):

@@ -113,10 +113,12 @@ def test_one_rank_of_a_fixed_job_stops_all_and_its_own_handler_comes_last(job):
     job.resume(2, at=6)
 
 
-def test_workers_leave_an_elastic_job_and_no_step_is_lost(job):
+@pytest.mark.parametrize("is_nested", [False, True], ids=["one function", "one inside another"])
+def test_workers_leave_an_elastic_job_and_no_step_is_lost(job, is_nested):
     """Rank 0 goes first, and its neighbour stays."""
     signals = [(0, 4, "SIGTERM"), (2, 10, "SIGTERM")]
-    job.start(3, on_hosts(2, 1, least=1), steps=15, commit_every=3, signals=signals)
+    plan = {"steps": 15, "commit_every": 3, "signals": signals, "nested": is_nested}
+    job.start(3, on_hosts(2, 1, least=1), **plan)
     output = job.processes.succeed()
     starts = [(each["step"], each["size"]) for each in job.events("start") if each["rank"] == 0]
     assert starts == [(0, 3), (6, 2), (12, 1)]

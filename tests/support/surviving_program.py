@@ -95,7 +95,7 @@ def main():
     ballast = torch.zeros(PLAN.get("ballast", 1))  # which makes a write take its time
     scheduler = make_scheduler(optimizer)
     state = hvd.elastic.TorchState(model, optimizer, scheduler=scheduler, step=0, ballast=ballast)
-    train(state)
+    (hvd.elastic.run(train) if PLAN.get("nested") else train)(state)
     tell_weights("end", state)
     if hvd.rank() == 0:
         torch.save(model.state_dict(), FOLDER / "result")

@@ -31,8 +31,8 @@ class Observer(Protocol):
 _observers: dict[int, Observer] = {}  # by the id of a state, which a program may want to pickle
 
 
-def is_observed(state: State) -> bool:
-    return id(state) in _observers
+def observer_of(state: State) -> Any:
+    return _observers.get(id(state))
 
 
 @contextlib.contextmanager

@@ -55,8 +55,9 @@ class _Loop:
     ) -> None:
         self._state, self._reset, self._cleanup = state, reset, cleanup
         self._worker = elastic.worker()
-        self._checkpointer: Checkpointer | None = None
-        self._is_outermost = not base.is_observed(state)
+        # A training function may call another with the same state.
+        self._checkpointer: Checkpointer | None = base.observer_of(state)
+        self._is_outermost = self._checkpointer is None
 
     def run(self, train: Callable[[], Any]) -> Any:
         try:
@@ -66,7 +67,7 @@ class _Loop:
             if self._checkpointer and termination.is_pending():
                 self._checkpointer.save_alone()
             raise
-        if self._checkpointer:
+        if self._checkpointer and self._is_outermost:
             self._checkpointer.finish()
         return result
 
@@ -101,7 +102,7 @@ class _Loop:
             has_reset = True
 
     def _sync(self) -> None:
-        series = series_of(self._state) if current.running() and self._is_outermost else None
+        series = series_of(self._state) if current.running() else None
         if series is None:
             return self._state.sync()
         self._checkpointer = self._checkpointer or Checkpointer(self._state, series, self._cleanup)

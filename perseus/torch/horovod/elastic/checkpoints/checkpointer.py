@@ -78,6 +78,12 @@ class Checkpointer:
 
     def sync(self, series: Series) -> None:
         """In place of the state's own. A state that a job holds is never replaced from disk."""
+        if not self._meet(series):
+            self._state.sync()
+
+    def _meet(self, series: Series) -> bool:
+        """Chooses the writer among this job's ranks. Returns whether the state has been resumed."""
+        self.settle()
         self._job, self._series, folder = current.job(), series, self._folder
         self._is_reset = any(meeting.everyones(self._writers_rank is not None))
         self._writers_rank, problem = meeting.choose_writer(folder, self._is_reset)
@@ -93,14 +99,13 @@ class Checkpointer:
             found.resume(self._state, self._contents)
             series.run = found.header["run"]
             series.damaged = frozenset(each for each in numbers if each > found.number)
-        else:
-            self._state.sync()
         if not (found or series.has_resumed):
             self._saved_at = -math.inf  # so that trouble with the disk shows at the first commit
         if folder and self._is_writer:
             folder.remove_drafts()
         elif folder:
             folder.unlock()
+        return found is not None
 
     def note_start(self) -> None:
         """Only now is the state's copy in memory one of the job's."""
@@ -114,6 +119,8 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def saving(self, is_commit: bool) -> Iterator[None]:
+        if is_commit and current.job() is not self._job:  # another state's function had a reset
+            self._meet(self._series)
         self._is_half_saved = True
         try:
             yield
