@@ -263,6 +263,41 @@ def test_a_tensor_may_grow_but_must_start_alike(job):
     job.run(run)
 
 
+def test_a_model_is_told_by_what_it_is_at_run_and_at_the_commit(pools, tmp_path):
+    job = with_folder(pools[TWO_RANKS], tmp_path, seconds=1000)
+
+    def add_group(state):
+        state.optimizer.add_param_group({"params": [state.model.bias]})
+
+    def make():
+        model = nn.Linear(2, 2)
+        state = hvd.elastic.TorchState(model, torch.optim.SGD([model.weight], lr=1), step=0)
+        model.double()
+        return state
+
+    @hvd.elastic.run
+    def add_after_the_last_commit(state):
+        for state.step in (1, 2):
+            state.commit()
+        add_group(state)
+
+    def first():
+        as_a_new_program()
+        add_after_the_last_commit(make())
+        assert resumed(make()).step == 2
+
+    def second():
+        commit_after(add_group, make())
+        with pytest.raises(CheckpointError, match="from another model"):
+            resumed(make())
+        add_group(state := make())
+        assert resumed(state).step == 2
+
+    assert "warning" not in job.printed_by(job.run, first)
+    printed = job.printed_by(job.run, second)
+    assert printed.count("'optimizer.param_groups[1]' has changed in training") == 1
+
+
 def test_classes_of_ones_own(job):
     def run():
         class Bare(hvd.elastic.State):

@@ -66,7 +66,7 @@ class Checkpointer:
         self._writers_rank: int | None = None
         self._sent: Handle | None = None
         self._last, self._saved_at = _LastCommit.ON_DISK, time.monotonic()
-        self._is_committing = self._is_half_saved = self._is_reset = False
+        self._is_committing = self._is_half_saved = self._is_reset = self._has_warned = False
         cleanup.enter_context(termination.deferring())
         cleanup.enter_context(base.observing(state, self))
         if self._folder:
@@ -128,6 +128,13 @@ class Checkpointer:
             self._is_half_saved = False
             raise
         self._contents.note_save()
+        if not self._has_warned and (key := self._contents.change_of_model()):
+            self._has_warned = True
+            meeting.say(
+                log.warning,
+                f"warning: {key!r} has changed in training, so a program that starts as this one "
+                "did cannot resume from the checkpoints to come",
+            )
         self._is_half_saved, self._is_committing = False, is_commit
         if is_commit:
             self._last = _LastCommit.IN_MEMORY

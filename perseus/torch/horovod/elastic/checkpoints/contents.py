@@ -39,6 +39,7 @@ class Contents:
             if isinstance(each, OptimizerStateHandler)
         }
         self.doubts: list[str] = []
+        self.facts: dict[str, str] = {}  # of the last save, since the model may change after it
         # The program's own classes, which are asked for a state_dict() at each commit.
         self._others: dict[str, Any] = {}
         self._of_others: dict[str, Any] = {}
@@ -80,6 +81,12 @@ class Contents:
     def note_save(self) -> None:
         own = {name: each.state_dict() for name, each in self._others.items()}
         self._of_others = copy_of(own, self._of_others)
+        self.facts = self._find_facts()
+
+    def change_of_model(self) -> str:
+        """What would keep a program that starts as this one did from loading the last save."""
+        first = vars(self._state).setdefault("_first_facts", self.facts)
+        return "" if first == self.facts else _differing(first, self.facts)[0]
 
     def saved(self) -> dict[str, Any]:
         handled = {name: each.saved for name, each in self._handlers.items()}
@@ -111,7 +118,7 @@ class Contents:
                     first["handled"][name][key].copy_(sum(parts) / total)
         return first
 
-    def facts(self) -> dict[str, str]:
+    def _find_facts(self) -> dict[str, str]:
         """What tells this state from another model's. A buffer may take any shape as it loads."""
         facts = self._first_values | {f"{name}.state_dict()": "there" for name in self._others}
         for name, handler in self._handlers.items():
@@ -127,15 +134,21 @@ class Contents:
         return facts
 
     def require_fit(self, theirs: Mapping[str, str]) -> None:
-        ours = self.facts()
-        differing = [key for key in {**theirs, **ours} if theirs.get(key) != ours.get(key)]
-        if differing:
+        for handler in self._handlers.values():
+            if isinstance(handler.value, torch.nn.Module):
+                handler.save()  # it may have changed since the state was made
+        ours = self._find_facts()
+        if differing := _differing(theirs, ours):
             key, more = differing[0], len(differing) - 1
             raise CheckpointError(
                 f"it is from another model: {key!r} is {theirs.get(key, 'missing')[:200]} in it "
                 f"and {ours.get(key, 'missing')[:200]} in this program"
                 + (f", and {more} more differ" if more else "")
             )
+
+
+def _differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [key for key in {**one, **other} if one.get(key) != other.get(key)]
 
 
 def _describe(tensor: torch.Tensor) -> str:

@@ -54,7 +54,7 @@ class Outgoing:
             "leaders": job.placement.leaders,
             "has_local_steps": _has_local_steps(job),
             "has_residuals": bool(job.settings.residual_variables),
-            "facts": contents.facts(),
+            "facts": contents.facts,
         }
 
     def collect(self) -> tuple[Header, Iterator[torch.Tensor]]:
