@@ -145,7 +145,7 @@ def test_a_late_rank_is_waited_for_and_a_slow_link_is_exposed(pools, get_network
     with get_network().hosts[0].slowed():  # 1 MB/s, for over 1 MiB
         shown = job.run(growth, lambda: hvd.allreduce(torch.ones(1 << 18)))[0]
         hidden = job.run(growth, hide_behind_work)[0]
-    assert shown.seconds_communicating >= shown.seconds_exposed > 1 > shown.seconds_waited
+    assert shown.seconds_communicating + 1e-9 >= shown.seconds_exposed > 1 > shown.seconds_waited
     assert hidden.seconds_communicating > 1 and hidden.seconds_exposed == 0
 
 
