@@ -59,7 +59,7 @@ void define_monitoring(py::module_& module) {
       .def("end_wait", &Timeline::end_wait)
       .def("end_step", &Timeline::end_step)
       .def("end_backward", [](Timeline& timeline, Clock::time_point since) {
-        timeline.interval("program", "backward", since);
+        timeline.activity("backward", since);
       });
 }
 

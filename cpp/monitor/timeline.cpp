@@ -1,5 +1,8 @@
 #include "monitor/timeline.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <system_error>
 #include <utility>
 
@@ -177,10 +180,17 @@ void Timeline::interval(std::string track, std::string name, Clock::time_point s
   add({TraceEvent::kInterval, std::move(track), std::move(name), since, Clock::now(), args.text()});
 }
 
+void Timeline::activity(const std::string& name, Clock::time_point since, const JsonObject& args) {
+  const long thread = syscall(SYS_gettid);
+  const std::string track =
+      name + (thread == getpid() ? "" : " on thread " + std::to_string(thread));
+  add({TraceEvent::kActivity, track, name, since, Clock::now(), args.text()});
+}
+
 void Timeline::end_wait(const Meter::Wait& wait) {
   if (!is_on() || wait.is_passive()) return;
   const auto [operation, call_site] = wait.subject();
-  interval("program", "wait", wait.since(),
+  activity("wait", wait.since(),
            JsonObject().add("operation", operation).add("call_site", call_site));
 }
 
@@ -197,8 +207,7 @@ void Timeline::end_step(uint64_t number) {
   Lock lock(mutex_);
   const auto now = Clock::now(), began = std::exchange(step_began_, now);
   lock.unlock();
-  add({TraceEvent::kInterval, "program", "step", began, now,
-       JsonObject().add("step", number).text()});
+  add({TraceEvent::kActivity, "step", "step", began, now, JsonObject().add("step", number).text()});
 }
 
 }  // namespace perseus

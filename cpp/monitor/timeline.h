@@ -39,7 +39,8 @@ class Timeline {
   // These end now. See TraceEvent.
   void span(std::string track, std::string name, Clock::time_point since, const JsonObject& args);
   void interval(std::string track, std::string name, Clock::time_point since,
-                const JsonObject& args = {});
+                const JsonObject& args);
+  void activity(const std::string& name, Clock::time_point since, const JsonObject& args = {});
   void end_wait(const Meter::Wait& wait);
   void mark_cycle();
   // From the last one, or from the start.

@@ -44,7 +44,7 @@ TraceFile::TraceFile(int fd, const Topology& topology, int rank_count, const std
 void TraceFile::add(int rank, const TraceEvent& event, Duration lead) {
   Track& track = track_of(rank, event.track);
   // A better estimate of `lead` must not make two spans overlap.
-  const Duration earliest = event.form == TraceEvent::kSpan ? track.end : Duration::zero();
+  const Duration earliest = event.form == TraceEvent::kInterval ? Duration::zero() : track.end;
   const Duration begin = std::max(event.begin - lead - started_, earliest);
   const Duration end = track.end = std::max(event.end - lead - started_, begin);
   const auto at = [&](const char* phase, Duration time) {
@@ -52,6 +52,9 @@ void TraceFile::add(int rank, const TraceEvent& event, Duration lead) {
   };
   if (event.form == TraceEvent::kSpan) {
     append(at("X", begin).add("dur", end - begin).add_json("args", event.args));
+  } else if (event.form == TraceEvent::kActivity) {
+    append(at("B", begin).add_json("args", event.args));
+    append(at("E", end));
   } else if (event.form == TraceEvent::kInstant) {
     append(at("i", begin).add("s", "t"));
   } else {

@@ -13,8 +13,9 @@ namespace perseus {
 
 struct TraceEvent {
   enum Form : uint8_t {
-    kSpan,      // those of one track do not overlap
-    kInterval,  // these may
+    kSpan,      // of a lane. Those of one track do not overlap.
+    kActivity,  // the same of the program, in a form that readers of Horovod's events pass over
+    kInterval,  // these may overlap
     kInstant,
   };
 

@@ -98,7 +98,7 @@ class _Reader:
         self.trace = Trace()
         self._count = 0
         self._ranks: dict[int, Rank] = {}
-        self._begun: dict[tuple[int, str], float] = {}
+        self._begun: dict[tuple[int, int], tuple[float, str]] = {}  # by track; with a call site
         self._submitted: dict[tuple[int, str], float] = {}
         # Of an operation on NCCL, its place among the transfers and the pieces so far.
         self._pieces: dict[tuple[int, tuple[str, ...]], tuple[int, set[int]]] = {}
@@ -125,15 +125,13 @@ class _Reader:
             self._add_transfer(pid, name.lower(), event, args)
         elif phase == "b" and event.get("cat") == "agreement":
             self._submitted[pid, _field(args, "tensor", str)] = _seconds(event, "ts")
-        elif phase in ("b", "e") and event.get("cat") == "program":
-            key = pid, _field(_field(event, "id2", dict), "local", str)
+        elif phase == "B":
+            site = sys.intern(_field(args, "call_site", str, ""))
+            self._begun[pid, _field(event, "tid", int)] = _seconds(event, "ts"), site
+        elif phase == "E" and (begun := self._begun.pop((pid, _field(event, "tid", int)), None)):
             rank, now = self._ranks[pid], _seconds(event, "ts")
             kept = {"step": rank.steps, "backward": rank.passes, "wait": rank.waits}
-            if phase == "b":
-                self._begun[key] = now
-            elif name in kept and key in self._begun:
-                site = sys.intern(_field(args, "call_site", str, ""))
-                kept[name].append(Interval(min(self._begun.pop(key), now), now, site))
+            kept.get(name, []).append(Interval(min(begun[0], now), now, begun[1]))
 
     def _add_rank(self, pid: int, args: dict[str, Any]) -> None:
         _field(args, "name", str)

@@ -55,7 +55,7 @@ def test_each_rank_has_its_steps_and_buckets(pools, tmp_path, front_end):
     found, *copies = run_with(job, front_end, work)
     assert copies == [found] * 2 and os.listdir(tmp_path) == ["0.json"]
     for rank in range(3):
-        assert len(named(found[rank], "step", "b")) == len(named(found[rank], "backward", "b")) == 3
+        assert len(named(found[rank], "step", "B")) == len(named(found[rank], "backward", "B")) == 3
         if front_end == "FSDP":
             sums = [each["args"] for each in named(found[rank], "REDUCESCATTER")]
             assert len(sums) == 3 and sums[0]["bytes"] >= GRADIENT_BYTES

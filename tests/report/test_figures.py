@@ -106,7 +106,7 @@ def test_a_straggler_gains_only_what_the_link_allows(tmp_path):
     slow = JOB.but(buckets=((60, 1_280_000), (60, 1_280_000)))
     events = timeline([slow] * 12)
     for each in events:
-        if (each["pid"], each["name"], each["ph"]) == (1, "wait", "b"):
+        if (each["pid"], each["name"], each["ph"]) == (1, "wait", "B"):
             each["ts"] -= 100_000
     page = report(write(tmp_path / "trace.json", events))
     assert page.step == 205 and page.estimates["Speed up rank 1"] == 10 + 130 + 5

@@ -51,15 +51,19 @@ class MadeUp:
         def at(name, phase, time, **fields):
             return {"name": name, "ph": phase, "pid": rank + 1, "ts": (zero + time) * 1e3, **fields}
 
-        def pair(name, begin, end, cat="program", **args):
-            fields = {"cat": cat, "id2": {"local": str(next(ids))}, "args": args}
-            return at(name, "b", begin, **fields), at(name, "e", end, **fields)
+        def pair(name, begin, end, **args):
+            track = ("step", "backward", "wait").index(name)
+            return at(name, "B", begin, tid=track, args=args), at(name, "E", end, tid=track)
+
+        def negotiation(begin, end, **args):
+            fields = {"cat": "agreement", "id2": {"local": str(next(ids))}, "args": args}
+            return (at("NEGOTIATE_ALLREDUCE", *each, **fields) for each in zip("be", (begin, end)))
 
         delay, has_network = dict(self.late).get(rank, 0), len(set(self.hosts)) > 1
         carries = has_network and self.hosts[rank] not in self.hosts[rank + 1 :]
         for index, (ready, begin, end) in enumerate(self._schedule()):
             name, size = f"allreduce.{self.name} {index}", self.buckets[index][1]
-            yield from pair("NEGOTIATE_ALLREDUCE", ready + delay, begin, "agreement", tensor=name)
+            yield from negotiation(ready + delay, begin, tensor=name)
             args = {"tensors": [name], "bytes": size, "type": "float32", "role": "gradients"}
             args["bytes_sent"] = self._sent(size) * carries
             args["network_us"] = (end - begin) * 1e3 * carries
