@@ -85,7 +85,8 @@ def _alias(parsed: argparse.Namespace) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
+    shows_names = parsed.command in ("status", "report")  # which may be in any script
+    if shows_names and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if parsed.command == "check":

@@ -109,7 +109,8 @@ def test_a_range_lasts_while_the_operation_is_in_flight(two_ranks, tmp_path):
 
     (begin, end), (inner_begin, inner_end) = two_ranks.run(work)[0]
     assert begin <= inner_begin and inner_end <= end
-    exported = json.loads((tmp_path / "0.json").read_text())["traceEvents"]
+    exported = json.loads((tmp_path / "0.json").read_text())
+    exported = exported if isinstance(exported, list) else exported["traceEvents"]  # with Kineto
     (event,) = (each for each in exported if each.get("name") == "perseus:allreduce (20 bytes)")
     assert event["dur"] >= 50_000
 

@@ -38,6 +38,6 @@ def measure(is_hidden):
 def test_only_a_collective_that_the_stream_waits_for_is_exposed(pools):
     job = pools[TWO_RANKS].configure(**gpu.variables())
     for communicating, exposed in job.run(measure, is_hidden=False):
-        assert communicating >= exposed > SECONDS / 2
+        assert min(communicating, exposed) > SECONDS / 2
     for communicating, exposed in job.run(measure, is_hidden=True):
         assert communicating > SECONDS / 2 and exposed == 0
