@@ -59,6 +59,9 @@ _SLOW_CASES = re.compile(
     r"|\[(MPI, two levels|GPU, NCCL, (3 hosts|uneven hosts)|GPU, CPU-Reduce)-(16|8)\]"
     r"|rounding_is_unbiased\[8-(TCP|GPU)|equals_the_reference\[MPI-(?!fragments)"
     r"|loss_and_a_newcomer\[FP16|did_not_start\[(in a|after a)|share_the_first_node\[(10.*1|local)"
+    r"|(name_and_its_bytes|count_as_reduced)\[(MPI|TCP)|leave_the_host\[(Gloo|MPI)"
+    r"|follows_another\[MPI|shown_as_such\[1"
+    r"|another_host\[(asleep|busy)|stuck_rank\[busy|\[DDP on the backend"
 )
 
 collect_ignore = [] if gpu.IS_REAL else ["test_gpu_streams.py"]

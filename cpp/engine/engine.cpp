@@ -39,7 +39,7 @@ Engine::Engine(Topology topology, const Options& options, Wiring wiring)
     : topology_(std::move(topology)),
       options_(options),
       health_(topology_, control_wakeup_),
-      watch_(topology_, health_, control_wakeup_, options.timeout),
+      watch_(topology_, health_, control_wakeup_, options.timeout, wiring.network.get()),
       network_(wiring.network),
       mail_(topology_, control_wakeup_),
       timeline_(topology_, health_, mail_),

@@ -17,7 +17,6 @@ MpiLibrary::MpiLibrary(const std::string& user) {
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
   };
   find("MPI_Isend", isend);
-  find("MPI_Issend", issend);
   find("MPI_Irecv", irecv);
   find("MPI_Test", test);
   find("MPI_Iprobe", iprobe);

@@ -21,7 +21,6 @@ struct MpiLibrary {
   std::string text_of(int error) const;
 
   int (*isend)(const void*, int count, Handle type, int to, int tag, Handle comm, Handle* request);
-  decltype(isend) issend;
   int (*irecv)(void*, int count, Handle type, int from, int tag, Handle comm, Handle* request);
   int (*test)(Handle* request, int* is_done, Status*);
   int (*iprobe)(int from, int tag, Handle comm, int* is_there, Status*);

@@ -13,6 +13,7 @@ namespace {
 
 constexpr Duration kBetweenProbes = std::chrono::milliseconds(5);
 constexpr Duration kLongestBetweenProbes = std::chrono::milliseconds(100);
+constexpr int kProbesAfterNudge = 20;
 // A thread that sleeps gets a busy core back at once, and one that yields does not.
 constexpr Duration kSpinBeforeNaps = std::chrono::microseconds(30);
 constexpr Duration kShortestNap = std::chrono::microseconds(20);
@@ -46,8 +47,7 @@ class MpiNetwork::MpiTransport final : public Transport {
         return call(at, static_cast<int>(bytes), n.byte_type_, peer, tag_, communicator_,
                     &request.handle);
       };
-      request.error =
-          is_send ? begin(n.has_threads_ ? n.mpi_.isend : n.mpi_.issend) : begin(n.mpi_.irecv);
+      request.error = is_send ? begin(n.mpi_.isend) : begin(n.mpi_.irecv);
       ++network_.under_way_;
     }
     network_.pause_ = kBetweenProbes;
@@ -112,6 +112,12 @@ MpiNetwork::MpiNetwork(MpiLibrary mpi, Communicators communicators, MpiLibrary::
       pause_(kLongestBetweenProbes),
       thread_(start_thread("perseus-mpi", [this] { run(); })) {}
 
+// It takes no lock, so the thread may miss it. The peer then asks again.
+void MpiNetwork::nudge() {
+  probes_due_.store(kProbesAfterNudge);
+  changed_.notify_one();
+}
+
 void MpiNetwork::abort() {
   std::lock_guard lock(mutex_);
   is_over_ = true;
@@ -130,9 +136,11 @@ std::unique_ptr<Transport> MpiNetwork::open(int tag, size_t capacity) {
 // MPI moves bytes only while it is called, and a lane may be waiting inside its host. The probe is
 // for a message from this rank, which never comes: finding one would make no progress.
 void MpiNetwork::run() {
-  const auto is_called = [this] { return is_over_ || !is_asleep_; };
+  const auto is_called = [this] { return is_over_ || !is_asleep_ || probes_due_.load() > 0; };
   for (std::unique_lock lock(mutex_); !is_over_;) {
-    is_asleep_ = under_way_ == 0;
+    const bool is_nudged = probes_due_.load() > 0;
+    probes_due_ -= is_nudged;
+    is_asleep_ = under_way_ == 0 && !is_nudged;
     if (!is_asleep_) {
       changed_.wait_for(lock, kBetweenProbes, [this] { return is_over_; });
     } else if (!has_threads_) {
@@ -145,7 +153,7 @@ void MpiNetwork::run() {
     }
     int ignored;
     MpiLibrary::Status none;
-    if (!is_over_ && (has_threads_ || under_way_ > 0)) {
+    if (!is_over_ && (has_threads_ || is_nudged || under_way_ > 0)) {
       mpi_.iprobe(rank_, 0, communicators_[0], &ignored, &none);
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -14,7 +15,7 @@ namespace perseus {
 //
 // MPI may report a send as done while its bytes are still in a queue that only a further call
 // empties. So if it `has_threads`, it is called now and then even when nothing is under way.
-// Otherwise the program may be calling it then, and sends are synchronous instead.
+// Otherwise the program may be calling it then, so that is done only when a peer is stuck.
 class MpiNetwork final : public Network {
  public:
   // Of the job's ranks. One need not have tags above 32767, so it takes two.
@@ -25,6 +26,7 @@ class MpiNetwork final : public Network {
   ~MpiNetwork() override { close(); }
 
   std::unique_ptr<Transport> open(int tag, size_t capacity) override;
+  void nudge() override;
   void abort() override;
   void close() override;
 
@@ -43,6 +45,7 @@ class MpiNetwork final : public Network {
   std::condition_variable changed_;
   size_t under_way_ = 0;
   Duration pause_;  // between calls while nothing is under way; it grows
+  std::atomic<int> probes_due_{0};
   bool is_asleep_ = false;
   bool is_over_ = false;
   std::thread thread_;

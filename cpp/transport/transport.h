@@ -61,6 +61,8 @@ class Network {
   static constexpr int kTags = 1 << 16;
   virtual std::unique_ptr<Transport> open(int tag, size_t capacity) = 0;
 
+  // From any thread: a peer still waits for a transfer that this rank has started. It never blocks.
+  virtual void nudge() {}
   // From any thread, when the job has failed: what is under way will not be waited for.
   virtual void abort() {}
   // Once no transport is called any more. It lets go of threads and sockets.

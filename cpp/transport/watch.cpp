@@ -38,6 +38,7 @@ void Watch::receive(Inquiry inquiry) {
   }
   const bool has_started =
       started_[{inquiry.tag, inquiry.from, !inquiry.asker_sends}] > inquiry.number;
+  if (has_started && network_) network_->nudge();
   inquiry.answer = has_started ? Inquiry::kYes : Inquiry::kNo;
   std::swap(inquiry.from, inquiry.to);
   outgoing_.push_back(inquiry);

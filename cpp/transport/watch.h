@@ -26,8 +26,9 @@ struct Inquiry {
 // only one that both ends have started has a deadline. Any thread may call.
 class Watch {
  public:
-  Watch(const Topology& job, Health& health, const Wakeup& control, Duration timeout)
-      : job_(job), health_(health), control_(control), timeout_(timeout) {}
+  Watch(const Topology& job, Health& health, const Wakeup& control, Duration timeout,
+        Network* network)
+      : job_(job), health_(health), control_(control), timeout_(timeout), network_(network) {}
 
   Duration timeout() const { return timeout_; }
   const Health& health() const { return health_; }
@@ -54,6 +55,7 @@ class Watch {
   Health& health_;
   const Wakeup& control_;
   const Duration timeout_;
+  Network* const network_;  // null on a single host
 
   std::mutex mutex_;
   std::map<std::tuple<int, int, bool>, uint64_t> started_;  // by tag, peer and whether it sends

@@ -85,7 +85,7 @@ def test_the_timeline_of_rank_0_in_a_job_that_is_killed(pools, tmp_path):
     path = tmp_path / "trace.json"
     pool = pools[TWO_RANKS].configure(HOROVOD_TIMELINE=str(path))
     pool.run(train)
-    assert wait_until(lambda: path.read_text().count('"name":"step"') == 2 * 8, 30)
+    assert wait_until(lambda: path.read_text().count('"name":"step","ph":"E"') == 8, 30)
     assert wait_until(lambda: path.read_text().endswith("]\n"), 30)
     os.kill(pool.pid(0), signal.SIGKILL)
     pool.kill()
@@ -116,6 +116,6 @@ def test_the_buckets_of_fsdp(pools, tmp_path):
 
     path = tmp_path / "trace.json"
     run_in_group(pools[TWO_HOSTS].configure(), "perseus", program, PERSEUS_TIMELINE=str(path))
-    assert wait_until(lambda: path.read_text().count('"name":"step"') == 2 * 2 * 6, 30)
+    assert wait_until(lambda: path.read_text().count('"name":"step","ph":"E"') == 2 * 6, 30)
     rows = [(row["Name"], row["In a step"], row["Sent"]) for row in report(path).rows("buckets")]
     assert rows == [("unnamed reducescatter", "4", "8.32 kB")]
